@@ -12,9 +12,10 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from redshard_kernels import rows as words
+from redshard_kernels.linear import Linear
 from redshard_kernels.rows import Rows
 from redshard_kernels.twins import TorchOps
-from redshard_kernels.types import PAGE_SIZE, HeadNorms, Inputs, LayerCache, Linear, Norm
+from redshard_kernels.types import PAGE_SIZE, HeadNorms, Inputs, LayerCache, Norm
 
 _WIDTH = 328  # not a multiple of any block
 _VOCAB = 9001

@@ -5,16 +5,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from redshard_kernels import twin_sampling
+from redshard_kernels.linear import Linear, TorchProducts
 from redshard_kernels.rows import Rows
-from redshard_kernels.types import PAGE_SIZE, HeadNorms, Inputs, LayerCache, Linear, Norm
+from redshard_kernels.types import PAGE_SIZE, Gate, HeadNorms, Inputs, LayerCache, Norm
 
 
 class TorchOps:
     """The `project` methods are built from the rest. A subclass may fuse them."""
 
-    def pack(self, linear: Linear) -> Linear:
-        """A filled weight, in the layout that the `project` methods take."""
-        return linear
+    def __init__(self, products: TorchProducts | None = None) -> None:
+        self.products = products or TorchProducts()
 
     def gather_inputs(self, rows: Rows, entries: Tensor, out: Inputs) -> None:
         """Fills `out` from entries of (row, first token, count, page), and advances those rows.
@@ -37,9 +37,9 @@ class TorchOps:
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         return F.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
 
-    def gated_activation(self, x: Tensor) -> Tensor:
-        gate, up = x.chunk(2, dim=-1)
-        return F.silu(gate) * up
+    def gated_activation(self, x: Tensor, gate: Gate = "silu") -> Tensor:
+        a, b = x.chunk(2, dim=-1)
+        return F.silu(a) * b
 
     def rope_and_cache(
         self, qkv: Tensor, norms: HeadNorms | None, rope: Tensor, inputs: Inputs, cache: LayerCache
@@ -62,11 +62,11 @@ class TorchOps:
         cache.values[page, :, offset] = values
         return turned[:, :-kv_heads]
 
-    def project(self, x: Tensor, norm: Norm, linear: Linear) -> Tensor:
-        return F.linear(self.rms_norm(x, norm), linear.weight, linear.bias)
+    def project(self, x: Tensor, norm: Norm | None, linear: Linear) -> Tensor:
+        return self.products.multiply(self.rms_norm(x, norm) if norm else x, linear)
 
-    def project_gated(self, x: Tensor, norm: Norm, gate_up: Linear) -> Tensor:
-        return self.gated_activation(self.project(x, norm, gate_up))
+    def project_gated(self, x: Tensor, norm: Norm, gate_up: Linear, gate: Gate = "silu") -> Tensor:
+        return self.gated_activation(self.project(x, norm, gate_up), gate)
 
     def project_qkv(
         self,
@@ -81,9 +81,7 @@ class TorchOps:
         return self.rope_and_cache(self.project(x, norm, qkv), norms, rope, inputs, cache)
 
     def project_add(self, x: Tensor, linear: Linear, residual: Tensor) -> None:
-        residual.addmm_(x, linear.weight.T)
-        if linear.bias is not None:
-            residual += linear.bias
+        self.products.accumulate(x, linear, residual)
 
     def sample(self, logits: Tensor, rows: Rows, picks: Tensor, out: Tensor) -> None:
         """Draws a token into `out` for each row in `picks`, and appends it to that row.

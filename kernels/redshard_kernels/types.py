@@ -1,17 +1,14 @@
 """The plain data that kernels and their twins take."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from torch import Tensor
 
 PAGE_SIZE = 16
 
-
-class Linear(NamedTuple):
-    weight: Tensor
-    """(outputs, inputs)"""
-    bias: Tensor | None = None
+Gate = Literal["silu"]
+"""The activation of a gated product."""
 
 
 class Norm(NamedTuple):
@@ -41,6 +38,17 @@ class LayerCache(NamedTuple):
 
     keys: Tensor
     values: Tensor
+
+
+class Softmax(NamedTuple):
+    """How a layer turns the products of queries and keys into chances."""
+
+    scale: float | None = None
+    """None is one over the root of the head size."""
+    cap: float = 0.0
+    """Scaled products pass through `cap * tanh(x / cap)`, unless this is 0."""
+    sinks: Tensor | None = None
+    """For each query head, a score that takes its share of the chances and has no value."""
 
 
 Attend = Callable[[Tensor, LayerCache, int], Tensor]

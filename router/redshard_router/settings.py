@@ -8,6 +8,7 @@ from msgspec.structs import replace
 DtypeName = Literal["auto", "bfloat16", "float16", "float32"]
 DeviceName = Literal["auto", "cuda", "cpu"]
 AttentionName = Literal["auto", "triton", "flash"]
+QuantizeName = Literal["int8", "fp8", "int4"]
 GenerationConfigName = Literal["auto", "vllm"]
 
 MAX_BODY_BYTES = 16 << 20
@@ -24,6 +25,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     revision: str | None = None
     download_dir: str | None = None
     hf_token: str | None = None
+    trust_remote_code: bool = False
 
     host: str = "127.0.0.1"
     port: int = 8000
@@ -64,6 +66,18 @@ class Settings(Struct, frozen=True, kw_only=True):
     dtype: DtypeName = "auto"
     attention_backend: AttentionName = "auto"
     enforce_eager: bool = False
+    quantize: QuantizeName | None = None
+    auto_tune: bool = True
+
+    tensor_parallel_size: int | None = None
+    pipeline_parallel_size: int | None = None
+    data_parallel_size: int = 1
+
+    lora_modules: tuple[str, ...] = ()
+    """Each is NAME=PATH."""
+    allow_runtime_lora_updating: bool = False
+    max_loras: int | None = None
+    max_lora_rank: int | None = None
 
     max_model_len: int | None = None
     max_num_seqs: int | None = None

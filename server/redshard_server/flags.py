@@ -10,6 +10,7 @@ from redshard_router.settings import (
     DeviceName,
     DtypeName,
     GenerationConfigName,
+    QuantizeName,
     Settings,
 )
 from redshard_server import flag_values as values
@@ -39,6 +40,7 @@ def add_settings_flags(parser: argparse.ArgumentParser) -> None:
     flag("--revision", "a branch, tag or commit on the hub")
     flag("--download-dir", "the cache of hub models (default: the hub client's)", metavar="FOLDER")
     flag("--hf-token", "for gated models (default: HF_TOKEN)", type=values.secret, metavar="TOKEN")
+    flag("--trust-remote-code", "run Python code that comes with the model", action=switch)
 
     flag("--host", "the address to listen on")
     flag("--port", "the port to listen on; 0 takes a free one", type=values.port)
@@ -95,6 +97,17 @@ def add_settings_flags(parser: argparse.ArgumentParser) -> None:
     )
     flag("--attention-backend", "the kernel for prefill", choices=get_args(AttentionName))
     flag("--enforce-eager", "capture no GPU graphs", action=switch)
+    flag("--quantize", "round the weights while loading", choices=get_args(QuantizeName))
+    flag("--auto-tune", "time kernels at the first start on an unmeasured GPU", action=switch)
+
+    flag("--tensor-parallel-size", "devices that share each layer (default: to fit)", **count)
+    flag("--pipeline-parallel-size", "stages that share the layers (default: to fit)", **count)
+    flag("--data-parallel-size", "replicas behind the port", **count)
+
+    flag("--lora-modules", "adapters to serve", nargs="+", action="extend", metavar="NAME=PATH")
+    flag("--allow-runtime-lora-updating", "let clients load and unload adapters", action=switch)
+    flag("--max-loras", "the most adapters in one batch", **count)
+    flag("--max-lora-rank", "the highest rank of an adapter", **count)
 
     flag("--max-model-len", "the longest prompt plus reply", type=values.length, metavar="N")
     flag("--max-num-seqs", "the most requests in one batch", **count)

@@ -82,13 +82,12 @@ TGI: dict[str, Rule] = {
         ROCM_USE_FLASH_ATTN_V2_TRITON ROCM_USE_CUSTOM_PAGED_ATTN ROCM_USE_SKINNY_GEMM"""
     ),
     **_ignored(
-        """--trust-remote-code --enable-prefill-logprobs --disable-grammar-support
+        """--enable-prefill-logprobs --disable-grammar-support
         --disable-custom-kernels --disable-usage-stats --env -e""",
         "switch",
     ),
     **_refused("--num-shard", _ONE_DEVICE, unless="1"),
     **_refused("--sharded", _ONE_DEVICE, unless="false"),
-    **_refused("--quantize", _QUANTISED),
     **_refused("--kv-cache-dtype", _QUANTISED, unless="auto"),
     **_refused("--lora-adapters", _LORA),
     **_refused("--rope-scaling --rope-factor", _CONFIG),
@@ -108,7 +107,7 @@ VLLM: dict[str, Rule] = {
         --prefix-caching-hash-algo
         --compilation-config -cc -O --max-seq-len-to-capture --max-cudagraph-capture-size
         --speculative-config --distributed-executor-backend --api-server-count --seed
-        --max-logprobs --max-loras --max-lora-rank --max-cpu-loras --code-revision
+        --max-logprobs --max-cpu-loras --code-revision
         --structured-outputs-config --guided-decoding-backend --chat-template-content-format
         --limit-mm-per-prompt --kv-events-config --uvicorn-log-level
         --max-log-len --ssl-ca-certs"""
@@ -122,16 +121,13 @@ VLLM: dict[str, Rule] = {
         --enable-sleep-mode --language-model-only --allow-credentials""",
         "switch",
     ),
-    **_refused(
-        """--tensor-parallel-size -tp --pipeline-parallel-size -pp --data-parallel-size -dp
-        --nnodes""",
-        _ONE_DEVICE,
-        unless="1",
-    ),
+    "-tp": _becomes("--tensor-parallel-size"),
+    "-pp": _becomes("--pipeline-parallel-size"),
+    "-dp": _becomes("--data-parallel-size"),
+    **_refused("--nnodes", _ONE_DEVICE, unless="1"),
     **_refused("--node-rank", _ONE_DEVICE, unless="0"),
     **_refused("--quantization -q", _QUANTISED, unless="none"),
     **_refused("--enable-lora VLLM_ALLOW_RUNTIME_LORA_UPDATING", _LORA, arity="switch"),
-    **_refused("--lora-modules", _LORA, arity="values"),
     **_refused("--hf-overrides --rope-theta", _CONFIG, unless="{}"),
     **_refused("--disable-sliding-window", _CONFIG, arity="switch"),
     **_refused("--override-generation-config", "edit generation_config.json instead", unless="{}"),

@@ -19,6 +19,7 @@ from redshard_kernels.tuning import tuning_for
 from redshard_kernels.types import Heads
 from redshard_server.models.config import ModelConfig
 from redshard_server.models.llama import Llama
+from redshard_server.models.place import Place
 from redshard_server.models.weights import Weights
 from redshard_server.worker.shard import ShardWorker
 
@@ -47,7 +48,7 @@ SHAPES = {
 def compile_model(architecture, shape, dtype):
     config, cpu = ModelConfig(**COMMON | SHAPES[shape]), torch.device("cpu")
     tuning, launcher = tuning_for(architecture), Launcher()
-    model = Llama(config, Weights({}, dtype, cpu), TritonOps(tuning, launcher))
+    model = Llama(config, Weights({}, dtype, cpu), TritonOps(tuning, launcher), Place())
     attention = TritonAttention(config.heads, dtype, 128, tuning, 104, launcher, cpu)
     worker = ShardWorker(model, attention, 128, 128, config.vocab)
     worker.allocate_cache(2**32 // worker.page_bytes)  # past 2 GiB, AMD gets other instructions

@@ -6,23 +6,24 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from redshard_kernels.gpu import inputs, pointwise, sampling, scoring, skinny
+from redshard_kernels.gpu import inputs, pointwise, sampling, scoring
 from redshard_kernels.gpu.launcher import Launcher
+from redshard_kernels.gpu.products import TritonProducts
+from redshard_kernels.linear import Linear
 from redshard_kernels.rows import Rows
 from redshard_kernels.tuning import Product, Tuning
 from redshard_kernels.twins import TorchOps
-from redshard_kernels.types import PAGE_SIZE, HeadNorms, Inputs, LayerCache, Linear, Norm
+from redshard_kernels.types import PAGE_SIZE, Gate, HeadNorms, Inputs, LayerCache, Norm
 
-_NO_ROPE = dict.fromkeys(["rope", "positions", "slots", "keys", "values"]) | dict.fromkeys(
-    ["KV_HEADS", "SIZE", "PAGE"], 0
-)
 _CHUNK_RUNS = 16
 _SCORE_LANES = 4096
 
 
 class TritonOps(TorchOps):
+    products: TritonProducts
+
     def __init__(self, tuning: Tuning, launch: Launcher) -> None:
-        self.tuning = tuning
+        super().__init__(TritonProducts(tuning, launch))
         self.launch = launch
 
     def gather_inputs(self, rows: Rows, entries: Tensor, out: Inputs) -> None:
@@ -40,10 +41,10 @@ class TritonOps(TorchOps):
         )  # fmt: skip
         return out
 
-    def gated_activation(self, x: Tensor) -> Tensor:
+    def gated_activation(self, x: Tensor, gate: Gate = "silu") -> Tensor:
         out = x.new_empty(len(x), width := x.shape[1] // 2)
         grid = (len(x) * cdiv(width, 2048),)
-        self.launch(pointwise.gated_activation, grid, x, out, WIDTH=width, BLOCK=2048)
+        self.launch(pointwise.gated_activation, grid, x, out, GATE=gate, WIDTH=width, BLOCK=2048)
         return out
 
     def rope_and_cache(
@@ -63,17 +64,17 @@ class TritonOps(TorchOps):
         )  # fmt: skip
         return queries
 
-    def project(self, x: Tensor, norm: Norm, linear: Linear) -> Tensor:
-        if not (product := self._product(x, linear)):
+    def project(self, x: Tensor, norm: Norm | None, linear: Linear) -> Tensor:
+        if not (product := self.products.choose(len(x), linear)):
             return super().project(x, norm, linear)
-        out = x.new_empty(len(x), len(linear.weight))
-        return self._skinny(product, x, norm, linear, out, THEN="store", **_NO_ROPE)
+        out = x.new_empty(len(x), linear.outputs)
+        return self._fused(product, x, norm, linear, out, THEN="store")
 
-    def project_gated(self, x: Tensor, norm: Norm, gate_up: Linear) -> Tensor:
-        if not (product := self._product(x, gate_up)):
-            return super().project_gated(x, norm, gate_up)
-        out = x.new_empty(len(x), len(gate_up.weight) // 2)
-        return self._skinny(product, x, norm, gate_up, out, THEN="gate", **_NO_ROPE)
+    def project_gated(self, x: Tensor, norm: Norm, gate_up: Linear, gate: Gate = "silu") -> Tensor:
+        if not (product := self.products.choose(len(x), gate_up)):
+            return super().project_gated(x, norm, gate_up, gate)
+        out = x.new_empty(len(x), gate_up.outputs // 2)
+        return self._fused(product, x, norm, gate_up, out, THEN=gate)
 
     def project_qkv(
         self,
@@ -86,19 +87,19 @@ class TritonOps(TorchOps):
         cache: LayerCache,
     ) -> Tensor:
         # A head's norm needs the whole head, which no one block of the product has.
-        if norms or not (product := self._product(x, qkv)):
+        if norms or not (product := self.products.choose(len(x), qkv)):
             return super().project_qkv(x, norm, qkv, norms, rope, inputs, cache)
         _, kv_heads, _, size = cache.keys.shape
-        queries = x.new_empty(len(x), len(qkv.weight) // size - 2 * kv_heads, size)
-        return self._skinny(
+        queries = x.new_empty(len(x), qkv.outputs // size - 2 * kv_heads, size)
+        return self._fused(
             product, x, norm, qkv, queries, THEN="rope", rope=rope, positions=inputs.positions,
             slots=inputs.slots, keys=cache.keys, values=cache.values,
             KV_HEADS=kv_heads, SIZE=size, PAGE=PAGE_SIZE,
         )  # fmt: skip
 
     def project_add(self, x: Tensor, linear: Linear, residual: Tensor) -> None:
-        if product := self._product(x, linear):
-            self._skinny(product, x, None, linear, residual, THEN="add", **_NO_ROPE)
+        if product := self.products.choose(len(x), linear):
+            self._fused(product, x, None, linear, residual, THEN="add")
         else:
             super().project_add(x, linear, residual)
 
@@ -131,20 +132,10 @@ class TritonOps(TorchOps):
             BLOCK_DEPTH=next_power_of_2(cdiv(vocab, _SCORE_LANES)), num_warps=8,
         )  # fmt: skip
 
-    def _product(self, x: Tensor, linear: Linear) -> Product | None:
-        fits = (p for p in self.tuning.products if p.least <= len(linear.weight))
-        return next((product for product in fits if len(x) <= product.tokens), None)
-
-    def _skinny(
+    def _fused(
         self, how: Product, x: Tensor, norm: Norm | None, linear: Linear, out: Tensor, **then: Any
     ) -> Tensor:
         if norm and how.tokens > 1:  # every program would repeat it, at more than a launch's cost
             x, norm = self.rms_norm(x, norm), None
-        outputs, inputs = linear.weight.shape
-        depth = max(16, min(how.depth * 2 // x.itemsize, next_power_of_2(inputs)))
-        self.launch(
-            skinny.skinny_product, (cdiv(outputs, how.rows),), x, *linear, *(norm or (None, 0.0)),
-            out, len(x), N=outputs, K=inputs, BLOCK_M=how.tokens, BLOCK_N=how.rows, BLOCK_K=depth,
-            **then, num_warps=how.warps, num_stages=how.stages,
-        )  # fmt: skip
+        self.products.fused(how, x, norm, linear, out, **then)
         return out

@@ -22,13 +22,13 @@ def rms_norm(
 
 
 @triton.jit
-def gate(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+def gate(a: tl.tensor, b: tl.tensor, GATE: tl.constexpr) -> tl.tensor:
     return a * tl.sigmoid(a) * b
 
 
 @triton.jit
 def gated_activation(
-    x: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+    x: tl.tensor, out: tl.tensor, GATE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     token = (tl.program_id(0) // blocks).to(tl.int64)
@@ -36,7 +36,7 @@ def gated_activation(
     inside = column < WIDTH
     a = tl.load(x + token * 2 * WIDTH + column, mask=inside).to(tl.float32)
     b = tl.load(x + token * 2 * WIDTH + WIDTH + column, mask=inside).to(tl.float32)
-    tl.store(out + token * WIDTH + column, gate(a, b), mask=inside)
+    tl.store(out + token * WIDTH + column, gate(a, b, GATE), mask=inside)
 
 
 @triton.jit

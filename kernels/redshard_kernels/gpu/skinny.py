@@ -34,15 +34,15 @@ def skinny_product(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """`x @ weight.T`, with `x` normed if there is a `gain`. THEN is store, add, gate or rope.
+    """`x @ weight.T`, with `x` normed if there is a `gain`. THEN is store, add, rope or a gate.
 
     Gating and RoPE each combine two outputs that lie `half` apart, so for those a block takes its
     weight rows in such pairs.
     """
     token = tl.arange(0, BLOCK_M)[:, None]
     n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
-    paired: tl.constexpr = THEN == "gate" or THEN == "rope"
-    half: tl.constexpr = N // 2 if THEN == "gate" else SIZE // 2
+    paired: tl.constexpr = THEN != "store" and THEN != "add"
+    half: tl.constexpr = SIZE // 2 if THEN == "rope" else N // 2
     inside = n < N
     if paired:
         n = n // 2 // half * 2 * half + n // 2 % half + n % 2 * half
@@ -63,8 +63,8 @@ def skinny_product(
         a, b = tl.split(tl.reshape(y, (BLOCK_M, BLOCK_N // 2, 2)))
         pair = tl.program_id(0) * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)[None, :]
         paired_mask = (token < count) & (pair < N // 2)
-        if THEN == "gate":
-            tl.store(out + token * half + pair, gate(a, b), mask=paired_mask)
+        if THEN != "rope":
+            tl.store(out + token * half + pair, gate(a, b, THEN), mask=paired_mask)
         else:
             rotate_and_store(
                 a, b, token, pair // half, pair % half, paired_mask, angles, slot, out, keys,

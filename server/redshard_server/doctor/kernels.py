@@ -13,8 +13,9 @@ from redshard_kernels.check import Comparison
 from redshard_kernels.gpu.attention import TritonAttention
 from redshard_kernels.gpu.launcher import Launcher
 from redshard_kernels.gpu.ops import TritonOps
+from redshard_kernels.linear import Linear
 from redshard_kernels.tuning import Tuning, tuning_for
-from redshard_kernels.types import Heads, Linear, Norm
+from redshard_kernels.types import Heads, Norm
 from redshard_server.doctor.facts import Finding, Gpu
 from redshard_server.worker.graphs import Graphs
 

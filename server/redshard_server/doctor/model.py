@@ -18,7 +18,7 @@ def check_model(settings: Settings, folder: Path, bandwidth: Finding) -> list[Fi
     worker, capacity, ready = start_worker(Start(settings, str(folder), _WHOLE_VOCABULARY))
     dtype = str(worker.hidden.dtype).removeprefix("torch.")
     shape = read_shape(str(folder), dtype)
-    weights = shape.weight_bytes + (not worker.model.config.tied) * worker.model.embedding.nbytes
+    weights = worker.model.weight_bytes
     tokens = capacity.pages * capacity.page_size
     figures: dict[str, float] = {
         "weight_bytes": weights,

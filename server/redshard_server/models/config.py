@@ -68,6 +68,8 @@ class ModelConfig:
     stacked: bool = False
     """The checkpoint stores queries, keys and values as one matrix, and the gate with `up`."""
     dtype: str | None
+    plain_softmax: bool = True
+    """No layer has a soft cap or sinks, which flash attention lacks."""
 
 
 def read_json(path: Path, kind: type[T]) -> T:

@@ -1,6 +1,8 @@
 """Readies a worker on a GPU: compiles kernels, and chooses and checks the attention backend."""
 
 import logging
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import torch
 
@@ -12,12 +14,37 @@ from redshard_kernels.gpu.attention import TritonAttention
 from redshard_kernels.gpu.launcher import Launcher, load
 from redshard_kernels.gpu.ops import TritonOps
 from redshard_kernels.tuning import tuning_for
-from redshard_router.settings import StartupError
+from redshard_router.settings import Settings, StartupError
 from redshard_server.models.config import ModelConfig
+from redshard_server.models.load import Checkpoint
+from redshard_server.models.place import Place
 from redshard_server.worker.device import architecture
+from redshard_server.worker.memory import gpu_room
 from redshard_server.worker.shard import ShardWorker
 
 log = logging.getLogger(__name__)
+
+
+def load_worker(
+    settings: Settings,
+    checkpoint: Checkpoint,
+    dtype: torch.dtype,
+    device: torch.device,
+    place: Place,
+    sizes: tuple[int, int, int],
+) -> tuple[ShardWorker, int, int]:
+    """The worker, the bytes left for its cache, and `Capacity.free_tokens`."""
+    config, free_at_start = checkpoint.config, torch.cuda.mem_get_info()[0]
+    kernels = GpuKernels(replace(config, heads=place.heads(config.heads)), dtype, sizes[0], device)
+    model = checkpoint.declare(config, dtype, device, kernels.ops, place)
+    worker = ShardWorker(model, kernels.attention, *sizes)
+    with ThreadPoolExecutor(1) as loader:
+        filled = loader.submit(model.fill)
+        kernels.compile(worker)
+        worker.attention, copies = kernels.choose_attention(settings.attention_backend, sizes[1])
+        filled.result()
+    model.pack()
+    return worker, gpu_room(worker, settings, free_at_start, copies), kernels.tuning.free_tokens
 
 
 class GpuKernels:

@@ -10,23 +10,24 @@ from redshard_kernels.attention.base import Attention, Ints, Layout, Prepared
 from redshard_kernels.rows import Rows
 from redshard_kernels.types import PAGE_SIZE, Inputs, LayerCache
 from redshard_router.engine.plan import Masks, PendingStep, StepPlan
-from redshard_server.models.llama import ForwardBatch, Llama
+from redshard_server.models.base import ForwardBatch, LayerStep, Model
 from redshard_server.worker.admissions import admit
 from redshard_server.worker.graphs import Graphs, padded_sizes
-from redshard_server.worker.scores import score_prompt
+from redshard_server.worker.head import Head
 from redshard_server.worker.staging import Flight, Staging
 from redshard_server.worker.transfer import to_device
 
 
 class ShardWorker:
     def __init__(
-        self, model: Llama, attention: Attention, max_rows: int, step_tokens: int, vocab: int
+        self, model: Model, attention: Attention, max_rows: int, step_tokens: int, vocab: int
     ) -> None:
         """Only the first `vocab` tokens are ever sampled."""
-        self.model, self.attention, self.vocab = model, attention, vocab
+        self.model, self.attention = model, attention
         self.max_rows, self.step_tokens = max_rows, step_tokens
-        self.device = device = model.embedding.device
+        self.device = device = model.device
         self.rows = Rows(max_rows, model.config.max_length, model.config.vocab, device)
+        self.head = Head(model, self.rows, vocab)
         self.graphs = Graphs()
         self.token_sizes: Sequence[int]
         self.token_sizes, self.pick_sizes = (
@@ -35,7 +36,7 @@ class ShardWorker:
         )
         self._staging = Staging(64 * (step_tokens + max_rows + 1024), max_rows, device)
         self._inputs = [self.rows.matrix.new_zeros(step_tokens) for _ in range(3)]
-        self.hidden = model.embedding.new_zeros(step_tokens, model.config.hidden)
+        self.hidden = torch.zeros(step_tokens, model.config.hidden, device=device).to(model.dtype)
         self.allocate_cache(0)
 
     @property
@@ -43,9 +44,9 @@ class ShardWorker:
         return sum(half[0].nbytes for cache in self.caches for half in cache)
 
     def allocate_cache(self, pages: int) -> None:
-        _, kv_heads, size = self.model.config.heads
-        shape = (len(self.model.layers), 2, pages + 1, kv_heads, PAGE_SIZE, size)
-        self.caches = [LayerCache(*layer) for layer in self.model.embedding.new_empty(shape)]
+        _, kv_heads, size = self.model.heads
+        shape = (len(self.model.windows), 2, pages + 1, kv_heads, PAGE_SIZE, size)
+        self.caches = [LayerCache(*layer) for layer in self.hidden.new_empty(shape)]
 
     @torch.inference_mode()
     def forward(self, plan: StepPlan) -> None:
@@ -76,7 +77,7 @@ class ShardWorker:
         prompt_scores = []
         for part in plan.scorings:
             hidden = self.hidden[layout.firsts[part.entry] + part.skip :]
-            scores = score_prompt(self.model, hidden, part.targets, part.top, self.max_rows)
+            scores = self.head.score_prompt(hidden, part.targets, part.top, self.max_rows)
             prompt_scores.append(scores)
         flight.fetch(plan, prompt_scores)
         return flight
@@ -118,7 +119,12 @@ class ShardWorker:
             inputs = Inputs(*(column[:tokens] for column in self._inputs))
             self.model.ops.gather_inputs(self.rows, entries, inputs)
             attend = prepared.bind(attention_tables, inputs.positions, self.rows.pages)
-            self.model.forward(ForwardBatch(inputs, attend, self.caches), self.hidden[:tokens])
+            layers = [
+                LayerStep(inputs, cache, lambda q, _, c=cache, w=window: attend(q, c, w))  # type: ignore[misc]
+                for cache, window in zip(self.caches, self.model.windows, strict=True)
+            ]
+            batch = ForwardBatch(inputs.tokens, inputs.positions, layers)
+            self.model.forward(batch, self.hidden[:tokens])
 
         flight = self._staging.send(tables)
         self.graphs.run((tokens, *(table.shape for table in prepared.tables)), forward)
@@ -129,10 +135,8 @@ class ShardWorker:
             # These tables are sent first, so they have the same addresses in every step.
             tables = self._staging.views(self._blank_tables(1)[:3])
             picks, lasts, tops = (table[:count] for table in tables)
-            logits = self.model.logits(self.hidden.index_select(0, lasts))
             drawn, scores = self._staging.drawn[:count], self._staging.scores[:count]
-            self.model.ops.sample(logits[:, : self.vocab], self.rows, picks, drawn)
-            self.model.ops.score(logits, drawn, tops, scores)
+            self.head.draw(self.hidden.index_select(0, lasts), picks, tops, drawn, scores)
 
         self.graphs.run(count, sample)
 
