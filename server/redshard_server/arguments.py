@@ -3,7 +3,7 @@
 import argparse
 import logging
 import re
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -62,23 +62,24 @@ class Arguments:
         return settings
 
     def _variables(self, environ: Mapping[str, str], rules: Mapping[str, Rule]) -> Iterable[Given]:
-        """An empty variable counts as unset, and so does one whose flag is given."""
+        """A variable whose flag is given counts as unset."""
         for key, rule in rules.items():
             name = key.removeprefix("--").replace("-", "_").upper() if key in TGI else key
-            flag = "--" + name.lower().replace("_", "-")
-            if name[0].isalpha() and flag not in self._flags and (text := environ.get(name)):
-                yield name, rule, text
+            flag = "--" + name.removeprefix("VLLM_").lower().replace("_", "-")
+            is_set = name in environ if rule.reads_empty else environ.get(name)
+            if is_set and name[0].isalpha() and flag not in self._flags:
+                yield name, rule, environ[name]
 
     def _translate(self, given: Iterable[Given]) -> Values:
         values: Values = {}
         for name, rule, text in given:
             is_the_default = name == "--tokenizer" and text == self._own.get("model")
             try:
-                word = None if is_the_default else rule.translate(text)
+                words = [] if is_the_default else rule.translate(text)
             except argparse.ArgumentTypeError as error:
                 raise UsageError(f"{name} is refused: {error}") from None
-            if word:
-                values = self._parse([word], values, blame=name)
+            if words:
+                values = self._parse(words, values, blame=name)
             else:
                 self._ignored.append(name)
         return values
@@ -144,6 +145,9 @@ def _split(words: Sequence[str]) -> tuple[list[str], list[Given]]:
 def _check(settings: Settings) -> None:
     if settings.ssl_keyfile and not settings.ssl_certfile:
         raise UsageError("--ssl-keyfile needs --ssl-certfile")
+    names = Counter(module.partition("=")[0] for module in settings.lora_modules)
+    if repeated := [name for name, count in names.items() if count > 1]:
+        raise UsageError(f"--lora-modules has more than one adapter named {repeated[0]}")
     prompt, context = settings.max_input_tokens, settings.max_model_len
     if prompt and context and prompt >= context:
         raise UsageError(

@@ -76,6 +76,15 @@ def origins(text: str) -> list[str]:
     return names
 
 
+def adapter(text: str) -> str:
+    """NAME=PATH, from that or from vLLM's JSON object."""
+    if isinstance(fields := _json(text), dict):
+        text = f"{fields.get('name', '')}={fields.get('path', '')}"
+    if not re.fullmatch(r"[^=]+=.+", text):
+        raise ArgumentTypeError(f"{text!r} is not NAME=PATH")
+    return text
+
+
 def url_prefix(text: str) -> str:
     if text and not text.startswith("/"):
         raise ArgumentTypeError(f"{text!r} does not start with /")

@@ -104,7 +104,14 @@ def add_settings_flags(parser: argparse.ArgumentParser) -> None:
     flag("--pipeline-parallel-size", "stages that share the layers (default: to fit)", **count)
     flag("--data-parallel-size", "replicas behind the port", **count)
 
-    flag("--lora-modules", "adapters to serve", nargs="+", action="extend", metavar="NAME=PATH")
+    flag(
+        "--lora-modules",
+        "adapters to serve",
+        type=values.adapter,
+        nargs="+",
+        action="extend",
+        metavar="NAME=PATH",
+    )
     flag("--allow-runtime-lora-updating", "let clients load and unload adapters", action=switch)
     flag("--max-loras", "the most adapters in one batch", **count)
     flag("--max-lora-rank", "the highest rank of an adapter", **count)

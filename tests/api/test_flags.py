@@ -16,7 +16,8 @@ def parse(flags="", **variables):
 
 def test_no_flags_give_the_defaults_whatever_generic_variables_say():
     generic = {"PORT": "80", "HOSTNAME": "0.0.0.0", "DTYPE": "float16", "API_KEY": "k"}
-    assert parse(MODEL_ID="c/d", QUANTIZE="awq", **generic) == Settings(model="a/b")
+    generic |= {"QUANTIZE": "fp8", "TRUST_REMOTE_CODE": "true"}
+    assert parse(MODEL_ID="c/d", **generic) == Settings(model="a/b")
 
 
 def test_every_setting_has_a_documented_flag(capsys):
@@ -36,7 +37,7 @@ def test_every_flag_that_has_an_effect_or_is_refused_is_on_the_migration_page():
 
 
 @pytest.mark.parametrize(
-    "words", ["--model a/b", "--model=a/b", "-tp 1 a/b", "--port 8000 a/b", "--model-id a/b"]
+    "words", ["--model a/b", "--model=a/b", "-dp 1 a/b", "--port 8000 a/b", "--model-id a/b"]
 )
 def test_ways_to_name_the_model(words):
     assert Arguments(words.split()).settings({}) == Settings(model="a/b")
@@ -56,6 +57,22 @@ def test_ways_to_name_the_model(words):
         ("--served_model_name=a_b", {"served_model_name": ("a_b",)}),
         ("--served-model-name x y", {"served_model_name": ("x", "y")}),
         ("--attention-backend flash", {"attention_backend": "flash"}),
+        ("-tp 2 -pp=3", {"tensor_parallel_size": 2, "pipeline_parallel_size": 3}),
+        ("--sharded true --num-shard 4", {"tensor_parallel_size": 4}),
+        ("--sharded false", {"tensor_parallel_size": 1}),
+        ("--quantize int4", {"quantize": "int4"}),
+        ("--quantize eetq", {"quantize": "int8"}),
+        ("--quantize bitsandbytes-nf4", {"quantize": "int4"}),
+        ("-q fp8", {"quantize": "fp8"}),
+        ("--quantize compressed-tensors --quantization gptq_marlin -q AWQ", {}),
+        (
+            """--enable-lora --lora-modules a=/x=y '{"name": "b", "path": "c/d"}'""",
+            {"lora_modules": ("a=/x=y", "b=c/d")},
+        ),
+        (
+            "--lora-adapters 'c/d, e/f@v1,g=/h'",
+            {"lora_modules": ("c/d=c/d", "e/f=e/f@v1", "g=/h")},
+        ),
         ("--max-num-queued-reqs 9", {"max_num_queued_reqs": 9}),
         ("--api-key 'k1\n' k2 --api-key k3", {"api_key": ("k1", "k2", "k3")}),
         ("--allowed-origins '[\"*\"]'", {"allowed_origins": ("*",)}),
@@ -82,17 +99,29 @@ def test_a_template_is_read_from_its_file(tmp_path):
 def test_the_flags_key_replaces_the_variables():
     assert parse(VLLM_API_KEY="old").api_key == ("old",)
     assert parse("--api-key new", VLLM_API_KEY="old").api_key == ("new",)
+    assert parse("--api-key new", VLLM_API_KEY="").api_key == ("new",)
+
+
+@pytest.mark.parametrize("key", ["", "\n"])
+def test_an_empty_key_does_not_leave_the_server_open(key):
+    with pytest.raises(UsageError, match=r"^VLLM_API_KEY.*empty"):
+        parse(VLLM_API_KEY=key)
+
+
+@pytest.mark.parametrize(("value", "allowed"), [("True", True), ("1", True), ("0", False)])
+def test_vllms_variable_allows_loading_adapters(value, allowed):
+    assert parse(VLLM_ALLOW_RUNTIME_LORA_UPDATING=value).allow_runtime_lora_updating is allowed
 
 
 def test_flags_without_an_effect_share_one_line_that_has_no_values(caplog):
-    flags = """--swap_space 4 --disable-log-requests -O3 --compilation-config.mode=3 -tp 1
+    flags = """--swap_space 4 --disable-log-requests -O3 --compilation-config.mode=3 -q awq
         --cudagraph-capture-sizes 1 2 4 --no-enable-lora --attention-backend ROCM_AITER_FA
         --tokenizer a/b --kv-cache-dtype auto --ngrok-authtoken hush"""
     with caplog.at_level(logging.INFO):
         assert parse(flags) == Settings(model="a/b")
     assert caplog.messages == [
         "These have no effect here: --swap-space, --disable-log-requests, -O, "
-        "--compilation-config, -tp, --cudagraph-capture-sizes, --no-enable-lora, "
+        "--compilation-config, -q, --cudagraph-capture-sizes, --no-enable-lora, "
         "--attention-backend, --tokenizer, --kv-cache-dtype, --ngrok-authtoken"
     ]
 
@@ -122,13 +151,16 @@ def test_flags_without_an_effect_share_one_line_that_has_no_values(caplog):
         "--block-size",
         "--block-size --port=1",
         "--never-heard-of",
-        "--quantization=awq",
+        "--quantization=int3",
         "--kv-cache-dtype=fp8",
-        "--enable-lora",
-        "--lora-modules a=b c=d",
-        "-tp 2",
-        "--num-shard 2",
-        "--sharded true",
+        "--lora-modules a",
+        "--lora-modules '{}'",
+        "--lora-modules a=b a=d",
+        "--lora-adapters a,,b",
+        "-tp 0",
+        "--num-shard all",
+        "--nnodes 2",
+        "--code-revision v1",
         "--rope-scaling dynamic",
         "--hf-overrides.rope_theta=1",
         "--tokenizer=c/d",

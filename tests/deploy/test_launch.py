@@ -30,7 +30,7 @@ def launch(words="", **variables):
     "words",
     [
         "a/b",
-        "--model a/b --tensor_parallel_size 1",
+        "--model a/b --data_parallel_size 1",
         "serve a/b",
         "vllm serve a/b",
         "python3 -m vllm.entrypoints.openai.api_server --model a/b",
@@ -51,8 +51,10 @@ def test_tgis_flags_and_its_variables_mean_the_same():
         "model-id": "a/b",
         "revision": "v1",
         "dtype": "float16",
-        "num-shard": "1",
-        "sharded": "false",
+        "num-shard": "2",
+        "sharded": "true",
+        "quantize": "eetq",
+        "lora-adapters": "c/d,e=/f",
         "hostname": "::",
         "port": "3000",
         "api-key": "k",
@@ -75,6 +77,9 @@ def test_tgis_flags_and_its_variables_mean_the_same():
         model="a/b",
         revision="v1",
         dtype="float16",
+        tensor_parallel_size=2,
+        quantize="int8",
+        lora_modules=("c/d=c/d", "e=/f"),
         host="::",
         port=3000,
         api_key=("k",),
@@ -101,7 +106,10 @@ def test_tgis_flags_and_its_variables_mean_the_same():
     [
         ("--env", {"HOSTNAME": "3f2a9c1b", "QUANTIZE": "", "NGROK": "false"}, {}),
         ("text-generation-launcher -p 81", {"PORT": "82"}, {"port": 81}),
-        ("--num-shard 1 --port 81", {"NUM_SHARD": "2", "PORT": "tcp://a:1"}, {"port": 81}),
+        ("--port 81", {"PORT": "tcp://a:1"}, {"port": 81}),
+        ("--num-shard 1", {"NUM_SHARD": "2"}, {"tensor_parallel_size": 1}),
+        ("--lora-adapters c=/d", {"LORA_ADAPTERS": "e/f"}, {"lora_modules": ("c=/d",)}),
+        ("", {"TRUST_REMOTE_CODE": "true", "QUANTIZE": "awq"}, {"trust_remote_code": True}),
         ("--model-id c/d", {}, {"model": "c/d"}),
         ("", {"PREFIX_CACHING": "0"}, {"enable_prefix_caching": False}),
         ("", {"HF_API_TOKEN": "t"}, {"hf_token": "t"}),
@@ -112,7 +120,7 @@ def test_tgis_defaults_and_precedence(words, variables, expected):
 
 
 @pytest.mark.parametrize(
-    "variable", ["QUANTIZE=awq", "NUM_SHARD=2", "LORA_ADAPTERS=x", "ROPE_FACTOR=2", "PORT=http"]
+    "variable", ["QUANTIZE=int3", "NUM_SHARD=0", "API_KEY=", "ROPE_FACTOR=2", "PORT=http"]
 )
 def test_a_bad_or_unsupported_variable_is_refused_by_name(variable):
     name, value = variable.split("=")
@@ -151,12 +159,12 @@ def test_the_images_entry_point_serves_from_tgis_variables_alone(tmp_path):
     assert not re.search(r"^CMD", dockerfile, re.MULTILINE), "it would hide MODEL_ID"
     folder = copy_tokenizer(SMOLLM, tmp_path)
     env = {"MODEL_ID": str(folder), "HOSTNAME": "127.0.0.1", "PORT": "0", "API_KEY": "k"}
-    with serving(folder, "launch", env=env | {"NUM_SHARD": "1"}) as http:
+    with serving(folder, "launch", env=env | {"MAX_BEST_OF": "1"}) as http:
         body = {"inputs": "one two", "parameters": {"max_new_tokens": 2}}
         assert http.post("/generate", json=body).status_code == 401
         reply = http.post("/generate", json=body, headers={"authorization": "Bearer k"})
         assert reply.json() == {"generated_text": "one two"}
-    assert "no effect here: NUM_SHARD" in log(folder)
+    assert "no effect here: MAX_BEST_OF" in log(folder)
 
 
 def test_without_a_model_it_says_how_to_name_one(tmp_path):
