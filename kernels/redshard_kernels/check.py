@@ -5,7 +5,7 @@ Each `*_error` gives the worst difference as a share of the largest value, for `
 
 from collections.abc import Iterable
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from redshard_kernels import rows as words
 from redshard_kernels.linear import Linear
 from redshard_kernels.rows import Rows
 from redshard_kernels.twins import TorchOps
-from redshard_kernels.types import PAGE_SIZE, HeadNorms, Inputs, LayerCache, Norm
+from redshard_kernels.types import PAGE_SIZE, Gate, HeadNorms, Inputs, LayerCache, Norm
 
 _WIDTH = 328  # not a multiple of any block
 _VOCAB = 9001
@@ -27,13 +27,15 @@ class Comparison:
         self._generator = torch.Generator().manual_seed(0)
 
     def norm_error(self) -> float:
+        rand, precise = partial(self._rand, 5, _WIDTH), Norm(self._rand(_WIDTH).float(), 1e-5)
         return max(
-            self._error("rms_norm", self._rand(5, _WIDTH, scale=scale), self._norm())
-            for scale in (300, 0.003)
+            *(self._error("rms_norm", rand(scale=scale), self._norm()) for scale in (300, 0.003)),
+            self._error("norm_add", rand(), precise, rand()),
         )
 
     def activation_error(self) -> float:
-        return self._error("gated_activation", self._rand(3, 2 * 2100, scale=4))
+        x = self._rand(3, 2 * 2100, scale=4)
+        return max(self._error("gated_activation", x, gate) for gate in get_args(Gate))
 
     def product_error(self, count: int) -> float:
         rand, norm = self._rand, self._norm(scale=3)
@@ -45,7 +47,10 @@ class Comparison:
         )
 
     def qkv_error(self, count: int, head_norms: bool) -> float:
-        """With RoPE and the write to the cache."""
+        """With RoPE, of whole heads and of a part, and the write to the cache."""
+        return max(self._qkv_error(count, head_norms, turned) for turned in (24, 18))
+
+    def _qkv_error(self, count: int, head_norms: bool, turned: int) -> float:
         size, pages = 24, count // PAGE_SIZE + 3
         positions, slots = (
             torch.randperm(pages * PAGE_SIZE, generator=self._generator)[:count]
@@ -59,7 +64,7 @@ class Comparison:
             self._norm(),
             self._linear((6 + 2 * 2) * size, bias=not head_norms),
             HeadNorms(self._norm(size), self._norm(size)) if head_norms else None,
-            self._rand(pages * PAGE_SIZE, size).float(),
+            self._rand(pages * PAGE_SIZE, turned).float(),
             Inputs(positions, positions, slots),
             LayerCache(*self._rand(2, pages, 2, PAGE_SIZE, size)),
         )

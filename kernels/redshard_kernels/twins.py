@@ -7,7 +7,16 @@ from torch import Tensor
 from redshard_kernels import twin_sampling
 from redshard_kernels.linear import Linear, TorchProducts
 from redshard_kernels.rows import Rows
-from redshard_kernels.types import PAGE_SIZE, Gate, HeadNorms, Inputs, LayerCache, Norm
+from redshard_kernels.types import (
+    CLAMPED_LIMIT,
+    CLAMPED_SLOPE,
+    PAGE_SIZE,
+    Gate,
+    HeadNorms,
+    Inputs,
+    LayerCache,
+    Norm,
+)
 
 
 class TorchOps:
@@ -35,18 +44,24 @@ class TorchOps:
         out.slots.copy_(F.pad(slot, padding))
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
-        return F.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
+        return F.rms_norm(x.to(norm.weight.dtype), x.shape[-1:], norm.weight, norm.eps).to(x.dtype)
+
+    def norm_add(self, x: Tensor, norm: Norm, residual: Tensor) -> None:
+        residual += self.rms_norm(x, norm)
 
     def gated_activation(self, x: Tensor, gate: Gate = "silu") -> Tensor:
         a, b = x.chunk(2, dim=-1)
-        return F.silu(a) * b
+        if gate == "clamped":
+            a, b = a.clamp(max=CLAMPED_LIMIT), b.clamp(-CLAMPED_LIMIT, CLAMPED_LIMIT)
+            return a * torch.sigmoid(CLAMPED_SLOPE * a) * (b + 1)
+        return (F.silu(a) if gate == "silu" else F.gelu(a, approximate="tanh")) * b
 
     def rope_and_cache(
         self, qkv: Tensor, norms: HeadNorms | None, rope: Tensor, inputs: Inputs, cache: LayerCache
     ) -> Tensor:
         """Rotates queries and keys, stores keys and values, and returns the queries.
 
-        `rope` is float32 (positions, head size): cosines, then sines.
+        `rope` is float32 (positions, the leading part of a head that turns): cosines, then sines.
         """
         _, kv_heads, _, size = cache.keys.shape
         heads = qkv.view(len(qkv), -1, size)
@@ -55,8 +70,8 @@ class TorchOps:
             queries = self.rms_norm(turned[:, :-kv_heads], norms.query)
             turned = torch.cat([queries, self.rms_norm(turned[:, -kv_heads:], norms.key)], dim=1)
         cos, sin = rope[inputs.positions, None].chunk(2, dim=-1)
-        a, b = turned.chunk(2, dim=-1)
-        turned = torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).to(qkv.dtype)
+        a, b, rest = turned.tensor_split([cos.shape[-1], rope.shape[1]], dim=-1)
+        turned = torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1).to(qkv.dtype)
         page, offset = inputs.slots // PAGE_SIZE, inputs.slots % PAGE_SIZE
         cache.keys[page, :, offset] = turned[:, -kv_heads:]
         cache.values[page, :, offset] = values

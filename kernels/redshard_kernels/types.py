@@ -7,14 +7,16 @@ from torch import Tensor
 
 PAGE_SIZE = 16
 
-Gate = Literal["silu"]
-"""The activation of a gated product."""
+Gate = Literal["silu", "gelu_tanh", "clamped"]
+"""The activation of a gated product. The last is gpt-oss's SwiGLU."""
+CLAMPED_LIMIT, CLAMPED_SLOPE = 7.0, 1.702
 
 
 class Norm(NamedTuple):
     """An RMS norm."""
 
     weight: Tensor
+    """In the dtype of what it norms, or in float32."""
     eps: float
 
 

@@ -38,7 +38,18 @@ FAMILIES = {
         "rope_parameters": YARN | {"original_max_position_embeddings": 128},
     },
     "mistral-nemo": {"model_type": "mistral", "sliding_window": None, "head_dim": 8},
-    "phi3": {"model_type": "phi3", "sliding_window": 47, "pad_token_id": None, "eos_token_id": 2},
+    "phi3": {
+        "model_type": "phi3", "sliding_window": 47, "pad_token_id": None, "eos_token_id": 2,
+        "partial_rotary_factor": 0.75,
+    },
+    "gemma3": {
+        "model_type": "gemma3_text", "head_dim": 32, "sliding_window": 24,
+        "query_pre_attn_scalar": 20, "layer_types": ["sliding_attention", "full_attention"],
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+            "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e4},
+        },
+    },
 }  # fmt: skip
 
 

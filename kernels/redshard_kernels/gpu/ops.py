@@ -34,12 +34,11 @@ class TritonOps(TorchOps):
         )  # fmt: skip
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
-        out, block = torch.empty_like(x), next_power_of_2(x.shape[1])
-        self.launch(
-            pointwise.rms_norm, (len(x),), x, norm.weight, out, norm.eps,
-            WIDTH=x.shape[1], BLOCK=block, num_warps=8 if block >= 4096 else 4,
-        )  # fmt: skip
+        self._norm(x, norm, out := torch.empty_like(x), add=False)
         return out
+
+    def norm_add(self, x: Tensor, norm: Norm, residual: Tensor) -> None:
+        self._norm(x, norm, residual, add=True)
 
     def gated_activation(self, x: Tensor, gate: Gate = "silu") -> Tensor:
         out = x.new_empty(len(x), width := x.shape[1] // 2)
@@ -60,7 +59,7 @@ class TritonOps(TorchOps):
             pointwise.rope_and_cache, (len(qkv), cdiv(total, 16)), qkv, *gains, rope,
             inputs.positions, inputs.slots, queries, *cache,
             HEADS=queries.shape[1], KV_HEADS=kv_heads, SIZE=size, PAGE=PAGE_SIZE,
-            BLOCK_HEADS=16, BLOCK_HALF=next_power_of_2(size // 2),
+            UNTURNED=size - rope.shape[1], BLOCK_HEADS=16, BLOCK_HALF=next_power_of_2(size // 2),
         )  # fmt: skip
         return queries
 
@@ -86,10 +85,10 @@ class TritonOps(TorchOps):
         inputs: Inputs,
         cache: LayerCache,
     ) -> Tensor:
-        # A head's norm needs the whole head, which no one block of the product has.
-        if norms or not (product := self.products.choose(len(x), qkv)):
-            return super().project_qkv(x, norm, qkv, norms, rope, inputs, cache)
         _, kv_heads, _, size = cache.keys.shape
+        # A block of the product has only pairs that lie half a head apart, and not the whole head.
+        if norms or rope.shape[1] < size or not (product := self.products.choose(len(x), qkv)):
+            return super().project_qkv(x, norm, qkv, norms, rope, inputs, cache)
         queries = x.new_empty(len(x), qkv.outputs // size - 2 * kv_heads, size)
         return self._fused(
             product, x, norm, qkv, queries, THEN="rope", rope=rope, positions=inputs.positions,
@@ -130,6 +129,13 @@ class TritonOps(TorchOps):
             scoring.score_tokens, (count,), logits, logits.stride(0), tokens, tops, out,
             VOCAB=vocab, MOST=out.shape[1] // 2 - 1, LANES=_SCORE_LANES,
             BLOCK_DEPTH=next_power_of_2(cdiv(vocab, _SCORE_LANES)), num_warps=8,
+        )  # fmt: skip
+
+    def _norm(self, x: Tensor, norm: Norm, out: Tensor, add: bool) -> None:
+        block = next_power_of_2(x.shape[1])
+        self.launch(
+            pointwise.rms_norm, (len(x),), x, norm.weight, out, norm.eps, ADD=add,
+            WIDTH=x.shape[1], BLOCK=block, num_warps=8 if block >= 4096 else 4,
         )  # fmt: skip
 
     def _fused(

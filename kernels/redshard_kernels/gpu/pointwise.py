@@ -3,6 +3,10 @@
 import triton
 import triton.language as tl
 
+from redshard_kernels.types import CLAMPED_LIMIT, CLAMPED_SLOPE
+
+_LIMIT, _SLOPE = tl.constexpr(CLAMPED_LIMIT), tl.constexpr(CLAMPED_SLOPE)
+
 
 @triton.jit
 def rms_norm(
@@ -10,6 +14,7 @@ def rms_norm(
     weight: tl.tensor,
     out: tl.tensor,
     eps: tl.tensor,
+    ADD: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -18,12 +23,22 @@ def rms_norm(
     at = tl.program_id(0).to(tl.int64) * WIDTH + column
     value = tl.load(x + at, mask=inside, other=0.0).to(tl.float32)
     gain = tl.load(weight + column, mask=inside).to(tl.float32)
-    tl.store(out + at, value * tl.rsqrt(tl.sum(value * value) / WIDTH + eps) * gain, mask=inside)
+    residual = tl.load(out + at, mask=inside).to(tl.float32) if ADD else 0.0
+    normed = value * tl.rsqrt(tl.sum(value * value) / WIDTH + eps) * gain
+    tl.store(out + at, normed + residual, mask=inside)
 
 
 @triton.jit
 def gate(a: tl.tensor, b: tl.tensor, GATE: tl.constexpr) -> tl.tensor:
-    return a * tl.sigmoid(a) * b
+    if GATE == "clamped":  # NaN must survive, so that the sampler reports it
+        a = tl.where(a > _LIMIT, _LIMIT, a)
+        b = tl.where(b > _LIMIT, _LIMIT, tl.where(b < -_LIMIT, -_LIMIT, b)) + 1
+        opening = _SLOPE * a
+    elif GATE == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
+        opening = 1.5957691216057308 * (a + 0.044715 * a * a * a)
+    else:
+        opening = a
+    return a * tl.sigmoid(opening) * b
 
 
 @triton.jit
@@ -56,13 +71,17 @@ def rotate_and_store(
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     PAGE: tl.constexpr,
+    UNTURNED: tl.constexpr = 0,
 ) -> None:
-    """`a` is at `column` of a head and `b` half a head on. Heads run queries, keys, values."""
-    half: tl.constexpr = SIZE // 2
+    """`a` and `b` are pair number `column` of a head. Heads run queries, keys, values."""
+    pairs: tl.constexpr = (SIZE - UNTURNED) // 2
     is_value = head >= HEADS + KV_HEADS
-    cos = tl.load(angles + column, mask=mask)
-    sin = tl.load(angles + half + column, mask=mask)
-    a, b = tl.where(is_value, a, a * cos - b * sin), tl.where(is_value, b, b * cos + a * sin)
+    turning = (column < pairs) | (UNTURNED == 0)
+    cos = tl.load(angles + column, mask=mask & turning)
+    sin = tl.load(angles + pairs + column, mask=mask & turning)
+    turning = turning & ~is_value
+    a, b = tl.where(turning, a * cos - b * sin, a), tl.where(turning, b * cos + a * sin, b)
+    column, half = _pair(column, SIZE, UNTURNED)
     kv_head = head - tl.where(is_value, HEADS + KV_HEADS, HEADS)
     cached = (((slot // PAGE).to(tl.int64) * KV_HEADS + kv_head) * PAGE + slot % PAGE) * SIZE
     query = (token.to(tl.int64) * HEADS + head) * SIZE
@@ -72,11 +91,22 @@ def rotate_and_store(
 
 
 @triton.jit
+def _pair(pair: tl.tensor, SIZE: tl.constexpr, UNTURNED: tl.constexpr) -> tl.tensor:
+    """Where in a head a pair begins, and how far on it ends. What does not turn is paired too."""
+    pairs: tl.constexpr = (SIZE - UNTURNED) // 2
+    column, apart = pair, pairs
+    if UNTURNED:
+        column = tl.where(pair < pairs, pair, pair + pairs)
+        apart = tl.where(pair < pairs, pairs, UNTURNED // 2)
+    return column, apart
+
+
+@triton.jit
 def _store_halves(
-    to: tl.tensor, a: tl.tensor, b: tl.tensor, mask: tl.tensor, HALF: tl.constexpr
+    to: tl.tensor, a: tl.tensor, b: tl.tensor, mask: tl.tensor, apart: tl.tensor
 ) -> None:
     tl.store(to, a, mask=mask)
-    tl.store(to + HALF, b, mask=mask)
+    tl.store(to + apart, b, mask=mask)
 
 
 @triton.jit
@@ -95,6 +125,7 @@ def rope_and_cache(
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     PAGE: tl.constexpr,
+    UNTURNED: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
 ) -> None:
@@ -104,20 +135,21 @@ def rope_and_cache(
     head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
     column = tl.arange(0, BLOCK_HALF)[None, :]
     mask = (head < total) & (column < half)
-    source = qkv + (token.to(tl.int64) * total + head) * SIZE + column
+    first, apart = _pair(column, SIZE, UNTURNED)
+    source = qkv + (token.to(tl.int64) * total + head) * SIZE + first
     a = tl.load(source, mask=mask, other=0.0).to(tl.float32)
-    b = tl.load(source + half, mask=mask, other=0.0).to(tl.float32)
+    b = tl.load(source + apart, mask=mask, other=0.0).to(tl.float32)
     if query_gain is not None:
         scale = tl.rsqrt(tl.sum(a * a + b * b, axis=1, keep_dims=True) / SIZE + eps)
         is_value = head >= HEADS + KV_HEADS
-        gain_a = _head_gain(query_gain, key_gain, column, column < half, head < HEADS)
-        gain_b = _head_gain(query_gain, key_gain, half + column, column < half, head < HEADS)
+        gain_a = _head_gain(query_gain, key_gain, first, column < half, head < HEADS)
+        gain_b = _head_gain(query_gain, key_gain, first + apart, column < half, head < HEADS)
         a = tl.where(is_value, a, a * scale * gain_a)
         b = tl.where(is_value, b, b * scale * gain_b)
-    angles = rope + tl.load(positions + token).to(tl.int64) * SIZE + head * 0
+    angles = rope + tl.load(positions + token).to(tl.int64) * (SIZE - UNTURNED) + head * 0
     rotate_and_store(
         a, b, token, head, column, mask, angles, tl.load(slots + token), queries, keys, values,
-        HEADS, KV_HEADS, SIZE, PAGE,
+        HEADS, KV_HEADS, SIZE, PAGE, UNTURNED,
     )  # fmt: skip
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from redshard_router.settings import StartupError
+from redshard_server.models.families import SLIDING, ConfigFile, Unsupported
 
 
 def _llama3(frequency: Tensor, rope: dict[str, Any]) -> Tensor:
@@ -45,25 +46,48 @@ def _yarn_gain(rope: dict[str, Any]) -> float:
 SCALINGS: dict[str, Callable[[Tensor, dict[str, Any]], Tensor]] = {
     "default": lambda frequency, rope: frequency,
     "linear": lambda frequency, rope: frequency / rope["factor"],
+    "divided": lambda frequency, rope: frequency / torch.tensor(rope["divisors"]),  # as in GGUF
     "llama3": _llama3,
     "yarn": _yarn,
 }
 
 
-def rope_table(rope: dict[str, Any], size: int, length: int, device: torch.device) -> Tensor:
-    """float32 (length, size): cosines, then sines."""
-    kind = rope["rope_type"]
-    if kind not in SCALINGS:
-        raise StartupError(f"RoPE type {kind!r} is not supported; these are: {', '.join(SCALINGS)}")
-    if any(isinstance(value, dict) for value in rope.values()):
-        raise StartupError("RoPE parameters for each layer type are not supported")
-    if rope["partial_rotary_factor"] not in (None, 1):
-        raise StartupError("a partial_rotary_factor other than 1 is not supported")
-    frequency = 1 / rope["rope_theta"] ** (torch.arange(0, size, 2).float() / size)
+def read_rope(file: ConfigFile, kind: str) -> dict[str, Any]:
+    """The parameters for one type of layer, in the new spelling and with none left implied."""
+    given, theta = file.rope_scaling or file.rope_parameters or {}, file.rope_theta
+    if file.rope_local_base_freq:  # `rope_scaling` then speaks of the full layers alone
+        given = (file.rope_parameters or {}).get(kind) or {}
+        if kind == SLIDING:
+            theta = file.rope_local_base_freq
+        else:
+            given = given | (file.rope_scaling or {})
+    if any(isinstance(value, dict) for value in given.values()):
+        raise Unsupported("RoPE parameters for each layer type are not supported in this family")
+    rope = {
+        "rope_type": given.get("type") or "default",
+        "rope_theta": theta,
+        "partial_rotary_factor": file.partial_rotary_factor,
+        "original_max_position_embeddings": file.max_position_embeddings,
+        **{key: value for key, value in given.items() if value is not None},
+    }
+    if (name := rope["rope_type"]) not in SCALINGS:
+        raise Unsupported(f"RoPE type {name!r} is not supported; these are: {', '.join(SCALINGS)}")
     try:
-        frequency = SCALINGS[kind](frequency, rope)
+        _frequencies(rope, file.heads[2])
     except KeyError as error:
-        raise StartupError(f"config.json lacks {error}, which RoPE type {kind!r} needs") from error
-    angles = torch.arange(length, device=device).float()[:, None] * frequency.to(device)
+        raise StartupError(f"config.json lacks {error}, which RoPE type {name!r} needs") from error
+    return rope
+
+
+def _frequencies(rope: dict[str, Any], size: int) -> Tensor:
+    turned = int(size * (rope["partial_rotary_factor"] or 1))
+    plain = 1 / rope["rope_theta"] ** (torch.arange(0, turned, 2).float() / turned)
+    return SCALINGS[rope["rope_type"]](plain, rope)
+
+
+def rope_table(rope: dict[str, Any], size: int, length: int, device: torch.device) -> Tensor:
+    """float32 (length, the part of a head that turns): cosines, then sines."""
+    frequency = _frequencies(rope, size).to(device)
+    angles = torch.arange(length, device=device).float()[:, None] * frequency
     table = torch.cat([angles.cos(), angles.sin()], dim=1)
-    return table * _yarn_gain(rope) if kind == "yarn" else table
+    return table * _yarn_gain(rope) if rope["rope_type"] == "yarn" else table

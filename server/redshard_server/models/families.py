@@ -1,0 +1,130 @@
+"""The families that have native code, and their config.json in old and new spellings. No torch."""
+
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+
+from redshard_router.settings import StartupError
+
+SLIDING, FULL = "sliding_attention", "full_attention"
+_Size = Annotated[int, msgspec.Meta(gt=0)]
+
+
+class Unsupported(StartupError):
+    """The checkpoint may be sound, but the native code cannot run it."""
+
+
+class Family(NamedTuple):
+    assumed: dict[str, Any]
+    """What Transformers takes where the file is silent."""
+    fixed: dict[str, Any]
+    """What it does whatever the file says."""
+    traits: dict[str, Any]
+    """Fields of `ModelConfig`."""
+
+
+_UNBIASED = {"attention_bias": False, "mlp_bias": False}
+_QWEN = {
+    "max_position_embeddings": 32768, "sliding_window": 4096, "use_sliding_window": False,
+    "max_window_layers": 28,
+}  # fmt: skip
+_GEMMA3 = Family(
+    {
+        "vocab_size": 262208, "hidden_size": 2304, "intermediate_size": 9216,
+        "num_hidden_layers": 26, "num_attention_heads": 8, "num_key_value_heads": 4,
+        "head_dim": 256, "max_position_embeddings": 131072, "tie_word_embeddings": True,
+        "hidden_activation": "gelu_pytorch_tanh", "query_pre_attn_scalar": 256, "rope_theta": 1e6,
+        "rope_local_base_freq": 1e4, "sliding_window": 4096, "sliding_window_pattern": 6,
+    },
+    {"mlp_bias": False},
+    {
+        "head_norms": True, "sandwich": True, "gain_offset": 1.0, "scaled_embedding": True,
+        "overflows_float16": True, "unused": ("vision_tower", "multi_modal_projector"),
+    },
+)  # fmt: skip
+FAMILIES = {
+    "llama": Family({"max_position_embeddings": 2048}, {"sliding_window": None}, {}),
+    "mistral": Family({"max_position_embeddings": 131072, "sliding_window": 4096}, _UNBIASED, {}),
+    "phi3": Family(
+        {"max_position_embeddings": 4096, "rms_norm_eps": 1e-5},
+        _UNBIASED,
+        {"stacked": True, "partial_rotary": True},
+    ),
+    "qwen2": Family(_QWEN, _UNBIASED, {"qkv_bias": True}),
+    "qwen3": Family(_QWEN | {"head_dim": 128}, {"mlp_bias": False}, {"head_norms": True}),
+    "gemma3_text": _GEMMA3,
+    "gemma3": _GEMMA3,
+}
+
+
+class ConfigFile(msgspec.Struct, kw_only=True):
+    vocab_size: _Size
+    hidden_size: _Size
+    intermediate_size: _Size
+    num_hidden_layers: _Size
+    num_attention_heads: _Size
+    max_position_embeddings: _Size
+    num_key_value_heads: _Size | None = None
+    head_dim: _Size | None = None
+    hidden_act: str = "silu"
+    hidden_activation: str | None = None
+    rms_norm_eps: float = 1e-6
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    tie_word_embeddings: bool = False
+    dtype: str | None = None
+    torch_dtype: str | None = None
+    query_pre_attn_scalar: Annotated[float, msgspec.Meta(gt=0)] | None = None
+    attn_logit_softcapping: float | None = None
+    final_logit_softcapping: float | None = None
+    use_bidirectional_attention: bool | None = None
+    rope_theta: float = 10000.0
+    rope_local_base_freq: float | None = None
+    rope_scaling: dict[str, Any] | None = None
+    rope_parameters: dict[str, Any] | None = None
+    partial_rotary_factor: float | None = None
+    sliding_window: int | None = None
+    use_sliding_window: bool = True
+    max_window_layers: int = 0
+    sliding_window_pattern: _Size | None = None
+    layer_types: list[str] | None = None
+
+    def __post_init__(self) -> None:
+        if self.layer_types and len(self.layer_types) != self.num_hidden_layers:
+            raise ValueError("layer_types does not have num_hidden_layers entries")
+
+    @property
+    def heads(self) -> tuple[int, int, int]:
+        """Query heads, KV heads, and their size."""
+        count = self.num_attention_heads
+        return count, self.num_key_value_heads or count, self.head_dim or self.hidden_size // count
+
+    @property
+    def kinds(self) -> tuple[str, ...]:
+        """`layer_types`, which older files imply."""
+        layers, period = range(self.num_hidden_layers), self.sliding_window_pattern
+        slides = ((n + 1) % period if period else n >= self.max_window_layers for n in layers)
+        return tuple(self.layer_types or (SLIDING if sliding else FULL for sliding in slides))
+
+    @property
+    def windows(self) -> tuple[int, ...]:
+        window = (self.sliding_window or 0) * self.use_sliding_window
+        return tuple(window * (kind == SLIDING) for kind in self.kinds)
+
+
+def family_of(raw: dict[str, Any], source: object) -> Family:
+    name = raw.get("model_type")
+    if not isinstance(name, str) or name not in FAMILIES:
+        raise Unsupported(f"{source}: model_type {name!r} is none of {', '.join(FAMILIES)}")
+    return FAMILIES[name]
+
+
+def parse_file(raw: dict[str, Any], source: object, family: Family) -> ConfigFile:
+    """Of a multimodal checkpoint, the part for text."""
+    if isinstance(text := raw.get("text_config"), dict):
+        outer = ("dtype", "torch_dtype", "tie_word_embeddings")
+        raw = text | {key: raw[key] for key in outer if raw.get(key) is not None}
+    try:
+        return msgspec.convert(family.assumed | raw | family.fixed, ConfigFile, strict=False)
+    except msgspec.ValidationError as error:
+        raise StartupError(f"{source}: {error}") from error
