@@ -8,18 +8,27 @@ import torch
 from torch import Tensor
 
 from redshard_kernels.linear import Linear, TorchProducts
+from redshard_kernels.quantised import Quantised
 from redshard_kernels.twins import TorchOps
 
 _USUAL_TOKENS = 16
 
 
 class OneDnnProducts(TorchProducts):
+    """Quantised weights stay as they are."""
+
     def pack(self, linear: Linear) -> Linear:
+        if isinstance(linear.weight, Quantised):
+            return linear
         weight = torch.ops.mkldnn._reorder_linear_weight(linear.weight, _USUAL_TOKENS)
         return linear._replace(weight=weight)
 
     def multiply(self, x: Tensor, linear: Linear) -> Tensor:
-        out: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, *linear, "none", [], "")
+        if isinstance(linear.weight, Quantised):
+            return super().multiply(x, linear)
+        out: Tensor = torch.ops.mkldnn._linear_pointwise.default(
+            x, linear.weight, linear.bias, "none", [], ""
+        )
         return out
 
     def accumulate(self, x: Tensor, linear: Linear, total: Tensor) -> None:

@@ -3,8 +3,21 @@
 The Hopper table is measured. The others are chosen to fit 64 KiB of LDS with few or no spills.
 """
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
+
+RUNGS = (1, 16, 32, 64, 128, 256, 512)
+"""The token counts at which the choice of a product may change."""
+
+
+class Shape(NamedTuple):
+    """All that the choice of a product knows of a matrix."""
+
+    layout: str
+    """The name of its `Scheme`, or "dense"."""
+    outputs: int
+    inputs: int
 
 
 class Sweep(NamedTuple):
@@ -43,15 +56,25 @@ class Tuning:
     """Attention for prompts and shared prefixes."""
     products: tuple[Product, ...]
     """The first that fits is used. Where none does, the vendor's library is."""
+    measured: Mapping[tuple[Shape, int], Product | None] = field(default_factory=dict)
+    """By shape and rung, what was fastest on this device. It overrides the table."""
+    measured_sweeps: tuple[Sweep, Sweep] | None = None
 
     @property
     def distinct_sizes(self) -> list[int]:
         """Step sizes that between them launch every kernel."""
-        sizes = [1, *(product.tokens for product in self.products)]
-        return sorted({*sizes, max(16, *sizes) + 1})
+        return [*RUNGS, RUNGS[-1] + 1]
+
+    def product(self, tokens: int, shape: Shape) -> Product | None:
+        rung = next((rung for rung in RUNGS if tokens <= rung), 0)
+        table = self.products if shape.layout == "dense" else ()
+        fits = (p for p in table if tokens <= p.tokens and p.least <= shape.outputs)
+        return self.measured.get((shape, rung), next(fits, None))
 
     def sweeps(self, head_bytes: int) -> tuple[Sweep, Sweep]:
         """Narrow and wide. Larger heads get smaller tiles, and smaller heads fewer warps."""
+        if self.measured_sweeps:
+            return self.measured_sweeps
         if head_bytes < 256:
             wide = self.wide._replace(warps=self.wide.warps // 2, waves=self.wide.waves * 2)
             return self.narrow_small, wide

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import torch
 import triton
+from torch.overrides import TorchFunctionMode
 from triton.backends.compiler import GPUTarget
 
 from redshard_kernels.gpu.attention import TritonAttention
@@ -45,6 +46,15 @@ SHAPES = {
 }  # fmt: skip
 
 
+class NoVendorProducts(TorchFunctionMode):
+    """They would really run, on the CPU."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.nn.functional.linear:
+            return args[0].new_empty(len(args[0]), len(args[1]))
+        return args[0] if function is torch.Tensor.addmm_ else function(*args, **kwargs or {})
+
+
 def compile_model(architecture, shape, dtype):
     config, cpu = ModelConfig(**COMMON | SHAPES[shape]), torch.device("cpu")
     tuning, launcher = tuning_for(architecture), Launcher()
@@ -52,7 +62,7 @@ def compile_model(architecture, shape, dtype):
     attention = TritonAttention(config.heads, dtype, 128, tuning, 104, launcher, cpu)
     worker = ShardWorker(model, attention, 128, 128, config.vocab)
     worker.allocate_cache(2**32 // worker.page_bytes)  # past 2 GiB, AMD gets other instructions
-    with launcher.compile_only() as kernels:
+    with launcher.compile_only() as kernels, NoVendorProducts():
         worker.rehearse(tuning.distinct_sizes, tuning.distinct_sizes)
     return kernels
 

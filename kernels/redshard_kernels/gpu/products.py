@@ -22,8 +22,7 @@ class TritonProducts(TorchProducts):
 
     def choose(self, tokens: int, linear: Linear) -> Product | None:
         """How `fused` should run this product, or None if it should not."""
-        fits = (p for p in self.tuning.products if p.least <= linear.outputs)
-        return next((product for product in fits if tokens <= product.tokens), None)
+        return self.tuning.product(tokens, linear.shape)
 
     def fused(
         self, how: Product, x: Tensor, norm: Norm | None, linear: Linear, out: Tensor, **then: Any
@@ -32,7 +31,8 @@ class TritonProducts(TorchProducts):
         outputs, inputs = linear.weight.shape
         depth = max(16, min(how.depth * 2 // x.itemsize, next_power_of_2(inputs)))
         self.launch(
-            skinny.skinny_product, (cdiv(outputs, how.rows),), x, *linear, *(norm or (None, 0.0)),
+            skinny.skinny_product, (cdiv(outputs, how.rows),), x, linear.weight, linear.bias,
+            *(norm or (None, 0.0)),
             out, len(x), N=outputs, K=inputs, BLOCK_M=how.tokens, BLOCK_N=how.rows, BLOCK_K=depth,
             **_NO_ROPE | then, num_warps=how.warps, num_stages=how.stages,
         )  # fmt: skip
