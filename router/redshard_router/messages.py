@@ -16,6 +16,15 @@ FinishReason = Literal["stop", "length", "abort", "error"]
 MAX_TOP_LOGPROBS = 20
 
 
+class AdapterRoom(Struct, frozen=True):
+    """What the device sets aside for adapters."""
+
+    slots: int
+    rank: int
+    modules: frozenset[str] | None = None
+    """All that will ever be adapted, if that is known."""
+
+
 class Start(Struct, frozen=True, tag=True):
     settings: Settings
     folder: str
@@ -24,6 +33,7 @@ class Start(Struct, frozen=True, tag=True):
     """One past the tokenizer's highest id. Output rows beyond it are padding, never sampled."""
     eos: frozenset[int] = frozenset()
     """What a grammar allows once it is satisfied."""
+    adapters: AdapterRoom | None = None
 
 
 class Sampling(Struct, frozen=True):
@@ -41,6 +51,15 @@ class Sampling(Struct, frozen=True):
     """In [0, 2**64). The API draws one for a request that has none."""
     logit_bias: dict[int, float] = {}
     """Finite numbers, by ids below the vocabulary's size."""
+
+
+class Adapter(Struct, frozen=True):
+    """A LoRA adapter that the API has checked against `Ready`. The engine reads it when needed."""
+
+    name: str
+    folder: str
+    digest: str
+    """Of its contents, in hexadecimal. Adapters with equal digests are the same to the engine."""
 
 
 class Request(Struct, frozen=True, tag=True):
@@ -62,11 +81,16 @@ class Request(Struct, frozen=True, tag=True):
     prompt_logprobs: int | None = None
     """The same for each prompt token after the first."""
     cache_salt: str = ""
-    """Requests share cached prefixes only if their salts are equal."""
     priority: int = 0
     """Lower numbers start earlier and are preempted later."""
     output: list[int] = []
     """What an earlier engine has generated. It counts towards `max_tokens`."""
+    adapter: Adapter | None = None
+
+    @property
+    def cache_root(self) -> str:
+        """Requests share cached prefixes only if this is equal."""
+        return f"{self.adapter.digest if self.adapter else ''}:{self.cache_salt}"
 
 
 class Abort(Struct, frozen=True, tag=True):
@@ -84,6 +108,8 @@ class Ready(Struct, frozen=True, tag=True):
     page_size: int
     step_timeout: int = 120
     """Seconds that no healthy step takes on this device."""
+    adaptable: dict[str, tuple[int, int]] = {}
+    """The outputs and inputs of each module that has room for adapters, on any stage."""
 
 
 class Failed(Struct, frozen=True, tag=True):
