@@ -23,7 +23,7 @@ def test_without_an_engine_health_and_new_requests_get_503_and_gauges_read_zero(
         ours, theirs = socket.socketpair()
         tokenizer, metrics = Tokenizer(folder), Metrics()
         start = Start(Settings(model="fake"), str(folder), tokenizer.size)
-        engine = EngineClient(SimpleNamespace(channel=ours), start, metrics)
+        engine = EngineClient([SimpleNamespace(channel=ours)], start, metrics)
         await engine.start()
         theirs.sendall(frame(Ready(64, tokenizer.size, 64, 16)) + frame(Update(running=3)))
         service = Service(

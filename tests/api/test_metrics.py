@@ -21,11 +21,14 @@ def samples(text):
 
 def test_the_peers_series_follow_ours():
     metrics = Metrics()
-    metrics.kv_tokens = 160
+    small, large = metrics.add_replica(), metrics.add_replica()
+    small.kv_tokens, small.latest = 32, Update(running=1, waiting=2, kv_usage=0.25)
+    large.kv_tokens, large.latest = 128, Update(running=2, waiting=3, kv_usage=0.875)
     metrics.outcomes |= {"stop": 1, "length": 2, "abort": 4, "error": 8, "rejected": 16}
     for step in (("prefill", 0.5), ("mixed", 0.25), ("decode", 0.01)):
-        metrics.record(Update(step=step, running=3, waiting=5, kv_usage=0.75))
+        metrics.record(Update(step=step))
     expected = {
+        ("redshard_replica_requests", "1"): 5,
         ("vllm:num_requests_running",): 3,
         ("vllm:num_requests_waiting",): 5,
         ("vllm:kv_cache_usage_perc",): 0.75,

@@ -10,6 +10,15 @@ from redshard_router.messages import FinishReason, StepKind, Update
 Outcome = Literal[FinishReason, "rejected"]
 
 
+class Gauges:
+    """Of one replica."""
+
+    def __init__(self) -> None:
+        self.ready = False
+        self.kv_tokens = 0
+        self.latest = Update()
+
+
 class Metrics:
     def __init__(self) -> None:
         self.queue = Histogram()
@@ -31,12 +40,18 @@ class Metrics:
         self.preemptions = 0
         self.read_bytes = 0
         self.restarts = 0
-        self.kv_tokens = 0
-        self._engine = Update()
+        self._replicas: list[Gauges] = []
+
+    @property
+    def kv_tokens(self) -> int:
+        return sum(replica.kv_tokens for replica in self._replicas)
+
+    def add_replica(self) -> Gauges:
+        self._replicas.append(gauges := Gauges())
+        return gauges
 
     def record(self, update: Update) -> None:
-        """Take in what an update says of the engine as a whole."""
-        self._engine = update
+        """Count what an update says of its engine as a whole."""
         self.preemptions += update.preemptions
         if update.step is not None:
             kind, seconds = update.step
@@ -51,13 +66,25 @@ class Metrics:
         return render([*ours, *peers])
 
     def _families(self) -> Iterator[Family]:
+        replicas = self._replicas
+        running = sum(r.latest.running for r in replicas)
+        waiting = sum(r.latest.waiting for r in replicas)
+        usage = sum(r.latest.kv_usage * r.kv_tokens for r in replicas) / (self.kv_tokens or 1)
         for name, meaning, level in (
-            ("requests_running", "Requests in the batch.", self._engine.running),
-            ("requests_waiting", "Requests queued or preempted.", self._engine.waiting),
-            ("kv_cache_usage", "Share of the KV pool in use, 0 to 1.", self._engine.kv_usage),
+            ("requests_running", "Requests in the batch.", running),
+            ("requests_waiting", "Requests queued or preempted.", waiting),
+            ("kv_cache_usage", "Share of the KV pool in use, 0 to 1.", usage),
             ("kv_cache_capacity_tokens", "Size of the KV pool.", self.kv_tokens),
         ):
             yield Family(name, "gauge", meaning, {(): level})
+
+        loads = [r.latest.running + r.latest.waiting for r in replicas]
+        for name, meaning, levels in (
+            ("ready", "1 while its engine is up.", [int(r.ready) for r in replicas]),
+            ("requests", "Its requests, running or waiting.", loads),
+        ):
+            series = by("replica", {str(at): level for at, level in enumerate(levels)})
+            yield Family(f"replica_{name}", "gauge", meaning, series)
 
         for name, meaning, count in (
             ("prompt_tokens", "Prompt tokens of started requests.", self.prompt_tokens),

@@ -36,6 +36,8 @@ class EngineProcess(Protocol):
 
 
 class Listener(Protocol):
+    name: str
+
     @property
     def busy(self) -> bool:
         """The engine owes an update."""
@@ -151,8 +153,9 @@ class Supervisor:
                 if connection.used or time.monotonic() - since > _SETTLED_SECONDS:
                     failures = -1
             if (failures := failures + 1) == MAX_FAILURES:
+                await self._kill()
                 return f"the engine failed to restart {failures} times: {connection.end}"
-            logger.error("Restarting the engine: %s", connection.end)
+            logger.error("Restarting %s: %s", listener.name, connection.end)
             if not await self._kill():
                 return f"the engine process cannot be killed: {connection.end}"
             await asyncio.sleep(failures * RETRY_SECONDS)
