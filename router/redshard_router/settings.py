@@ -68,6 +68,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     enforce_eager: bool = False
     quantize: QuantizeName | None = None
     auto_tune: bool = True
+    retune: bool = False
+    """Has no flag. `redshard tune` sets it, to measure everything again with no limit on time."""
 
     tensor_parallel_size: int | None = None
     pipeline_parallel_size: int | None = None

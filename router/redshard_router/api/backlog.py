@@ -14,6 +14,9 @@ class Backlog:
         self._lengths: dict[int, int] = {}
         self._tokens = 0
 
+    def __contains__(self, request_id: int) -> bool:
+        return request_id in self._lengths
+
     def check(self) -> None:
         if len(self._lengths) >= self._most:
             raise ApiError(429, f"the server is overloaded: {len(self._lengths)} requests wait")

@@ -3,13 +3,16 @@
 import asyncio
 import logging
 from collections.abc import Sequence
+from functools import partial
 from itertools import groupby
 
 from msgspec.structs import replace
 
 from redshard_router.api.backlog import Backlog
 from redshard_router.api.choice import Choice
+from redshard_router.api.exposition import Family
 from redshard_router.api.metrics import Metrics
+from redshard_router.api.peer_metrics import adapter_family
 from redshard_router.api.quarantine import Records
 from redshard_router.api.replica import Replica
 from redshard_router.api.routing import route
@@ -34,6 +37,8 @@ class EngineClient:
         self._replicas = [Replica(at, process, start, self) for at, process in enumerate(processes)]
         self._caching = start.settings.enable_prefix_caching
         self._supervising: list[asyncio.Task[None]] = []
+        if start.adapters:
+            metrics.adapters = partial(self._adapters_in_use, start.adapters.slots)
 
     async def start(self) -> None:
         """Tell the engines to load, without waiting for them to finish."""
@@ -46,7 +51,7 @@ class EngineClient:
         limits = replace(each[0], max_model_len=min(own.max_model_len for own in each))
         self._page_size = limits.page_size
         for replica, own in zip(self._replicas, each, strict=True):
-            replica.gauges.kv_tokens = own.kv_tokens
+            replica.metrics.kv_tokens = own.kv_tokens
             replica.seen.pages = own.kv_tokens // own.page_size if self._caching else 0
             self._supervising.append(asyncio.create_task(self._supervise(replica, limits)))
         return limits
@@ -105,6 +110,14 @@ class EngineClient:
         for _, group in groupby(choices, lambda choice: id(choice.request.prompt)):
             together = list(group)
             route(together[0].request, self._page_size, self._targets()).add(together)
+
+    def _adapters_in_use(self, slots: int) -> Family:
+        running, waiting = set[str](), set[str]()
+        for replica in self._replicas:
+            for request in (choice.request for choice in replica.choices):
+                if request.adapter:
+                    (waiting if request.id in self.backlog else running).add(request.adapter.name)
+        return adapter_family(slots, running, waiting)
 
     async def _supervise(self, replica: Replica, limits: Ready) -> None:
         try:

@@ -7,7 +7,7 @@ twenty times as long over the same lines.
 
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping
-from functools import cache
+from functools import cache, lru_cache
 from itertools import accumulate
 from typing import Literal, NamedTuple, TypeVar
 
@@ -68,7 +68,7 @@ def _histogram_form(name: str, labels: Labels, bounds: tuple[float, ...]) -> str
     return buckets + _form(f"{name}_count", labels, "%d") + _form(f"{name}_sum", labels, "%r")
 
 
-@cache
+@lru_cache(4096)  # the names of adapters come and go
 def _form(name: str, labels: Labels, gap: str) -> str:
     escapes = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n", "%": "%%"})
     pairs = ",".join(f'{key}="{value.translate(escapes)}"' for key, value in labels)

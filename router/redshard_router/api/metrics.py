@@ -1,21 +1,20 @@
 """The Prometheus metrics. Only the event loop touches them, so they are plain numbers."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, get_args
 
-from redshard_router.api.exposition import TOKENS, Family, Histogram, by, render
+from redshard_router.api.exposition import TOKENS, Family, Histogram, Kind, by, render
 from redshard_router.api.peer_metrics import peer_families
 from redshard_router.messages import FinishReason, StepKind, Update
 
 Outcome = Literal[FinishReason, "rejected"]
 
 
-class Gauges:
-    """Of one replica."""
-
+class ReplicaMetrics:
     def __init__(self) -> None:
         self.ready = False
         self.kv_tokens = 0
+        self.routed = 0
         self.latest = Update()
 
 
@@ -40,15 +39,16 @@ class Metrics:
         self.preemptions = 0
         self.read_bytes = 0
         self.restarts = 0
-        self._replicas: list[Gauges] = []
+        self.adapters: Callable[[], Family] | None = None
+        self._replicas: list[ReplicaMetrics] = []
 
     @property
     def kv_tokens(self) -> int:
         return sum(replica.kv_tokens for replica in self._replicas)
 
-    def add_replica(self) -> Gauges:
-        self._replicas.append(gauges := Gauges())
-        return gauges
+    def add_replica(self) -> ReplicaMetrics:
+        self._replicas.append(replica := ReplicaMetrics())
+        return replica
 
     def record(self, update: Update) -> None:
         """Count what an update says of its engine as a whole."""
@@ -63,7 +63,7 @@ class Metrics:
         own = {family.name: family for family in self._families()}
         ours = (family._replace(name=f"redshard_{name}") for name, family in own.items())
         peers = peer_families(own, model_name, page_size, self.kv_tokens // page_size)
-        return render([*ours, *peers])
+        return render([*ours, *peers, *([self.adapters()] if self.adapters else [])])
 
     def _families(self) -> Iterator[Family]:
         replicas = self._replicas
@@ -79,12 +79,9 @@ class Metrics:
             yield Family(name, "gauge", meaning, {(): level})
 
         loads = [r.latest.running + r.latest.waiting for r in replicas]
-        for name, meaning, levels in (
-            ("ready", "1 while its engine is up.", [int(r.ready) for r in replicas]),
-            ("requests", "Its requests, running or waiting.", loads),
-        ):
-            series = by("replica", {str(at): level for at, level in enumerate(levels)})
-            yield Family(f"replica_{name}", "gauge", meaning, series)
+        yield _by_replica("ready", "gauge", "1 while it is up.", [r.ready for r in replicas])
+        yield _by_replica("requests", "gauge", "Its requests, running or waiting.", loads)
+        yield _by_replica("routed_total", "counter", "Sent to it.", [r.routed for r in replicas])
 
         for name, meaning, count in (
             ("prompt_tokens", "Prompt tokens of started requests.", self.prompt_tokens),
@@ -117,3 +114,8 @@ class Metrics:
 
         yield Family("requests_total", "counter", "Ended requests.", by("outcome", self.outcomes))
         yield Family("step_seconds", "histogram", "Device time of a step.", by("kind", self.steps))
+
+
+def _by_replica(name: str, kind: Kind, meaning: str, values: Sequence[int]) -> Family:
+    series = by("replica", {str(at): value for at, value in enumerate(values)})
+    return Family(f"replica_{name}", kind, meaning, series)

@@ -1,6 +1,7 @@
 """Our metrics under vLLM's and TGI's names, for the dashboards and gateways that know those."""
 
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Iterable, Iterator, Mapping
 from operator import add
 from typing import NamedTuple
 
@@ -76,6 +77,16 @@ def peer_families(
         yield _translate(name, alias, own[alias.ours], engine if name.startswith("vllm:") else ())
     pool = (("block_size", str(page_size)), ("engine", "0"), ("num_gpu_blocks", str(pages)))
     yield Family("vllm:cache_config_info", "gauge", "The KV pool's layout.", {pool: 1})
+
+
+def adapter_family(slots: int, running: Iterable[str], waiting: Iterable[str]) -> Family:
+    """A gateway reads this to send a request where its adapter is. The value is the time."""
+    labels = (
+        ("max_lora", str(slots)),
+        ("running_lora_adapters", ",".join(sorted(running))),
+        ("waiting_lora_adapters", ",".join(sorted(waiting))),
+    )
+    return Family("vllm:lora_requests_info", "gauge", "Adapters in use.", {labels: time.time()})
 
 
 def _translate(name: str, alias: Alias, ours: Family, common: Labels) -> Family:

@@ -42,7 +42,7 @@ class Replica:
     def __init__(self, index: int, process: EngineProcess, start: Start, fleet: Fleet) -> None:
         self.name = f"replica {index}" if start.settings.data_parallel_size > 1 else "the engine"
         self.supervisor = Supervisor(process, start, self)
-        self.gauges = fleet.metrics.add_replica()
+        self.metrics = fleet.metrics.add_replica()
         self.seen = SeenPrefixes()
         self.retired = False
         """It could not be restarted."""
@@ -54,6 +54,10 @@ class Replica:
         """Those that the engine does not have, because it is restarting or they are suspects."""
         self._scored: set[int] = set()
         """Requests whose tokens come with scores. An aborted one's do until the engine ends it."""
+
+    @property
+    def choices(self) -> Iterable[Choice]:
+        return self._open.values()
 
     @property
     def load(self) -> int:
@@ -78,6 +82,7 @@ class Replica:
     def add(self, choices: Iterable[Choice]) -> None:
         for choice in choices:
             self._open[choice.request.id] = self._held[choice.request.id] = choice
+            self.metrics.routed += 1
         self._send_held()
 
     def hand_over(self) -> list[Choice]:
@@ -97,23 +102,23 @@ class Replica:
 
     def retire(self, cause: str) -> None:
         self.supervisor.close(cause)
-        self.retired, self.gauges.kv_tokens = True, 0
-        self._connection, self.gauges.ready, self._held = None, False, self._open.copy()
+        self.retired, self.metrics.kv_tokens = True, 0
+        self._connection, self.metrics.ready, self._held = None, False, self._open.copy()
 
     def stop(self, cause: str) -> None:
         self.supervisor.close(cause)
-        self.gauges.ready, self.gauges.latest = False, Update()
+        self.metrics.ready, self.metrics.latest = False, Update()
         for request_id in list(self._open):
             self._end(request_id, "error", ApiError(503, cause))
 
     def engine_ready(self, connection: Connection) -> None:
-        self._connection, self.gauges.ready = connection, True
+        self._connection, self.metrics.ready = connection, True
         self._send_held()
         self._fleet.rehome()
 
     def engine_lost(self) -> None:
         fleet = self._fleet
-        self._connection, self.gauges.ready = None, False
+        self._connection, self.metrics.ready = None, False
         fleet.metrics.restarts += 1
         self._scored.clear()
         self.seen.clear()
@@ -132,7 +137,7 @@ class Replica:
     def apply(self, update: Update) -> None:
         now, find, fleet = time.monotonic(), self._open.get, self._fleet
         update.waiting += len(self._held)
-        self.gauges.latest = update
+        self.metrics.latest = update
         fleet.metrics.record(update)
         if update.step:
             fleet.fatal_prompts.clear()
@@ -158,7 +163,7 @@ class Replica:
 
     def _send_held(self) -> None:
         if not (self._connection and self._connection.is_open):
-            self.gauges.latest = Update(waiting=len(self._held))
+            self.metrics.latest = Update(waiting=len(self._held))
         elif choices := self._quarantine.release(self._held.values()):
             self._connection.send(b"".join(frame(choice.remainder()) for choice in choices))
             for choice in choices:

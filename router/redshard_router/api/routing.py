@@ -72,6 +72,6 @@ def route(request: Request, page_size: int, targets: Sequence[Chosen]) -> Chosen
 def _prefixes(request: Request, page_size: int) -> list[int]:
     """A hash of the prompt up to the end of each full page."""
     tokens = array("i", request.prompt)
-    data, step, name = tokens.tobytes(), page_size * tokens.itemsize, hash(request.cache_salt)
+    data, step, name = tokens.tobytes(), page_size * tokens.itemsize, hash(request.cache_root)
     ends = range(step, len(data) + 1, step)
     return [name := hash((name, data[end - step : end])) for end in ends]
