@@ -1,5 +1,8 @@
 """Sampling in plain torch. It sorts, which the kernel does not, and draws the same tokens."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -10,7 +13,19 @@ SCORE_LIMIT = 1e30
 _MASK = 0xFFFFFFFF
 
 
-def sample(logits: Tensor, rows: Rows, picks: Tensor, out: Tensor) -> None:
+class Part(NamedTuple):
+    """One rank's logits, where ranks share the vocabulary. No row may filter."""
+
+    first: int
+    widest: int
+    """The most ids that any rank has."""
+    gather: Callable[[Tensor], Tensor]
+    """Puts every rank's matrix side by side."""
+
+
+def sample(
+    logits: Tensor, rows: Rows, picks: Tensor, out: Tensor, part: Part | None = None
+) -> None:
     used = picks >= 0
     row, scores = picks[used].long(), logits[used].float()
     settings = rows.settings[row]
@@ -18,12 +33,13 @@ def sample(logits: Tensor, rows: Rows, picks: Tensor, out: Tensor) -> None:
     position = rows.computed[row, 0]
     broken = ~(scores.amax(dim=1) < torch.inf)
 
-    vocab = scores.shape[1]
+    first = part.first if part else 0
+    ids = slice(first, first + scores.shape[1])
     if (biased := settings[:, words.BIASED] > 0).any():
-        scores[biased] += rows.bias[row[biased], :vocab].view(torch.float32)
+        scores[biased] += rows.bias[row[biased], ids].view(torch.float32)
     repetition, presence, frequency = floats[:, words.REPETITION : words.TOP_K].T[:, :, None]
     if ((repetition != 1) | (presence != 0) | (frequency != 0)).any():
-        seen = rows.seen[row, :vocab]
+        seen = rows.seen[row, ids]
         shrunk = torch.where(scores > 0, scores / repetition, scores * repetition)
         scores = torch.where(seen > 0, shrunk, scores)
         scores -= frequency * (seen >> 1) + presence * (seen > 1)
@@ -33,12 +49,16 @@ def sample(logits: Tensor, rows: Rows, picks: Tensor, out: Tensor) -> None:
         scores[hot] = scaled.clamp(-SCORE_LIMIT, SCORE_LIMIT)
     if (masked := position < settings[:, words.MASKED_UNTIL]).any():
         bits = rows.mask[row[masked], :, None] >> torch.arange(32, device=row.device).int()
-        scores[masked] = scores[masked].where(bits.flatten(1)[:, :vocab] & 1 > 0, -torch.inf)
+        scores[masked] = scores[masked].where(bits.flatten(1)[:, ids] & 1 > 0, -torch.inf)
     if hot.any():
-        noise = _gumbel(settings[hot], position[hot], vocab)
+        noise = _gumbel(settings[hot], position[hot], ids)
         scores[hot] = _filter(scores[hot], settings[hot]) + noise
 
-    token = scores.argmax(dim=1).int()
+    token = scores.argmax(dim=1).int() + first
+    if part:
+        best = scores.amax(dim=1).masked_fill(broken, torch.inf)
+        best, winner = part.gather(best[:, None]).max(dim=1, keepdim=True)
+        token, broken = part.gather(token[:, None]).gather(1, winner)[:, 0], best[:, 0].isposinf()
     rows.tokens[row, position] = token
     rows.seen[row, token] += 2
     out[used] = token.masked_fill(broken, -1)
@@ -71,12 +91,12 @@ def _filter(scores: Tensor, settings: Tensor) -> Tensor:
     return scores.masked_fill(scores < floor, -torch.inf)
 
 
-def _gumbel(settings: Tensor, position: Tensor, vocab: int) -> Tensor:
+def _gumbel(settings: Tensor, position: Tensor, tokens: slice) -> Tensor:
     """Noise that depends on seed, position and token alone, so it survives batching."""
     low, high = (settings[:, word].long() & _MASK for word in (words.SEED_LOW, words.SEED_HIGH))
     first = _mix(low ^ _mix((high + position) & _MASK))
     second = _mix(high ^ _mix((first + position) & _MASK))
-    ids = torch.arange(vocab, device=settings.device)
+    ids = torch.arange(tokens.start, tokens.stop, device=settings.device)
     bits = _mix((_mix(ids ^ first[:, None]) + second[:, None]) & _MASK)
     uniform = ((bits.float() + 0.5) * 2.0**-32).clamp(max=1 - 2.0**-24)
     return -(-torch.log1p(-uniform)).log()

@@ -40,8 +40,12 @@ def score_chunks(
     logit_stride: tl.tensor,
     VOCAB: tl.constexpr,
     RUNS: tl.constexpr,
+    FIRST: tl.constexpr = 0,
 ) -> None:
-    """One program for each pick and chunk of RUNS runs. A best of infinity means bad logits."""
+    """One program for each pick and chunk of RUNS runs. A best of infinity means bad logits.
+
+    The logits are those of VOCAB ids, from FIRST.
+    """
     pick = tl.program_id(0).to(tl.int64)
     row = tl.load(picks + pick).to(tl.int64)
     if row < 0:
@@ -49,9 +53,9 @@ def score_chunks(
     settings += row * row_stride
     chunk = pick * tl.num_programs(1) + tl.program_id(1)
     local = tl.arange(0, RUNS)[:, None] * RUN + tl.arange(0, RUN)[None, :]
-    ids = tl.program_id(1) * RUNS * RUN + local
-    inside = ids < VOCAB
-    x = tl.load(logits + pick * logit_stride + ids, mask=inside, other=-INF).to(tl.float32)
+    columns = tl.program_id(1) * RUNS * RUN + local
+    ids, inside = FIRST + columns, columns < VOCAB
+    x = tl.load(logits + pick * logit_stride + columns, mask=inside, other=-INF).to(tl.float32)
     broken = ~(x < INF)
 
     position = tl.load(computed + row * row_stride)

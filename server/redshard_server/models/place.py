@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -74,6 +75,12 @@ class Place:
     def sum(self, x: Tensor) -> None:
         if self.ranks > 1:
             dist.all_reduce(x, group=self.group)
+
+    def gather(self, x: Tensor) -> Tensor:
+        """Every rank's matrix, side by side. They have one shape."""
+        parts = list(x.new_empty(self.ranks, *x.shape))
+        dist.all_gather(parts, x.contiguous(), group=self.group)
+        return torch.cat(parts, dim=1)
 
     @contextmanager
     def adding_to(self, x: Tensor) -> Iterator[None]:
