@@ -1,6 +1,7 @@
 """The step loop. It launches a step before collecting the last, so the device never waits."""
 
 import time
+from collections import deque
 
 from redshard_router.engine.link import Link
 from redshard_router.engine.plan import PendingStep, Worker
@@ -11,28 +12,31 @@ from redshard_router.messages import Abort, Request, Update
 class StepLoop:
     def __init__(self, scheduler: Scheduler, worker: Worker, overlap: bool = True) -> None:
         """Without `overlap`, each step is collected at once. That suits a worker that has already
-        finished a step when `sample` returns, as on the CPU."""
+        finished a step when `sample` returns, as on the CPU. A pipeline has a step in flight for
+        each of its stages."""
         self.scheduler = scheduler
         self.worker = worker
-        self.overlap = overlap
-        self._pending: PendingStep | None = None
+        stages = getattr(scheduler.capacity, "stages", 1)
+        self._piped = stages > 1
+        self._depth = stages if self._piped else 1 + overlap
+        self._pending: deque[PendingStep] = deque()
 
     @property
     def idle(self) -> bool:
         return not (self._pending or self.scheduler.running or self.scheduler.waiting)
 
     def step(self) -> Update:
-        launched = None
         if plan := self.scheduler.plan():
             self.worker.forward(plan)
-            if plan.masked:  # a mask follows from the last token, and is made during the pass
+            # A mask follows from the last token, and is made during the pass. In a pipeline, that
+            # token has been collected already.
+            if plan.masked and not self._piped:
                 self._collect()
-            launched = self.worker.sample(self.scheduler.masks() if plan.masked else None)
+            masks = self.scheduler.masks() if plan.masked else None
+            self._pending.append(self.worker.sample(masks))
         elif not (self._pending or self.idle):
             time.sleep(0.0005)  # every request is waiting for its grammar
-        self._collect()
-        self._pending = launched
-        if not self.overlap:
+        if not plan or len(self._pending) == self._depth:
             self._collect()
         return self.scheduler.take_update()
 
@@ -47,5 +51,4 @@ class StepLoop:
 
     def _collect(self) -> None:
         if self._pending:
-            self.scheduler.commit(self._pending.result())
-            self._pending = None
+            self.scheduler.commit(self._pending.popleft().result())
