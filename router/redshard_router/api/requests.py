@@ -8,7 +8,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from redshard_router.api.types import ApiError, GenerationRequest
-from redshard_router.messages import Ready, Request, Sampling
+from redshard_router.messages import Adapter, Ready, Request, Sampling
 from redshard_router.text.defaults import GenerationDefaults
 
 MAX_N = 128
@@ -46,7 +46,11 @@ class RequestBuilder:
             raise ApiError(400, "this model has no EOS token to end it", cause)
 
     def build(
-        self, asked: GenerationRequest, prompts: Sequence[list[int]], grammar: str | None
+        self,
+        asked: GenerationRequest,
+        prompts: Sequence[list[int]],
+        grammar: str | None,
+        adapter: Adapter | None,
     ) -> list[Request]:
         """One for each choice. The first has the seed that was asked for."""
         sampling = self._sampling(asked)
@@ -64,6 +68,7 @@ class RequestBuilder:
                 prompt_logprobs=asked.prompt_logprobs,
                 cache_salt=asked.cache_salt,
                 priority=asked.priority,
+                adapter=adapter,
             )
             for index, prompt in enumerate(p for p in prompts for _ in range(asked.n))
         ]

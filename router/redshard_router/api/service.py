@@ -7,6 +7,7 @@ from pathlib import Path
 
 from starlette.types import Scope
 
+from redshard_router.api.adapters import Adapters
 from redshard_router.api.chats import ChatRenderer
 from redshard_router.api.choice import Choice
 from redshard_router.api.constraints import ConstraintCompiler
@@ -18,7 +19,7 @@ from redshard_router.api.middleware import ARRIVED
 from redshard_router.api.prompts import PromptBuilder
 from redshard_router.api.requests import RequestBuilder
 from redshard_router.api.types import ApiError, GenerationRequest
-from redshard_router.messages import Ready, Request
+from redshard_router.messages import Adapter, Ready, Request
 from redshard_router.settings import Settings
 from redshard_router.text.defaults import GenerationDefaults
 from redshard_router.text.grammars import Constraint, GrammarChecker
@@ -44,6 +45,7 @@ class Service:
         engine: EngineClient,
         limits: Ready,
         metrics: Metrics,
+        adapters: Adapters | None = None,
     ) -> None:
         self.settings = settings
         self.folder = folder
@@ -53,6 +55,8 @@ class Service:
         self.engine = engine
         self.limits = limits
         self.metrics = metrics
+        self.adapters = adapters or Adapters(settings, Path)
+        self.adapters.bind(limits)
         self.journal = Journal(settings, self.model_name)
         self.chats = chats
         self.prompts = PromptBuilder(tokenizer, chats, limits, settings.max_input_tokens)
@@ -61,9 +65,14 @@ class Service:
         checker = GrammarChecker(folder, limits.vocab_size, self._requests.eos)
         self._constraints = ConstraintCompiler(checker)
 
-    def check_model(self, name: str | None) -> None:
-        if name not in self.model_names and name not in _PLACEHOLDER_MODELS:
-            raise ApiError(404, f"this server has only the model {self.model_name}", "model")
+    def check_model(self, name: str | None) -> Adapter | None:
+        """Returns the adapter that the name chooses, if it chooses one."""
+        if offered := self.adapters.offered.get(name or ""):
+            return offered.adapter
+        if name in self.model_names or name in _PLACEHOLDER_MODELS:
+            return None
+        others = " and the adapters in /v1/models" if self.adapters.offered else ""
+        raise ApiError(404, f"this server has only the model {self.model_name}{others}", "model")
 
     @asynccontextmanager
     async def generate(self, asked: GenerationRequest, scope: Scope) -> AsyncIterator[Generation]:
@@ -93,7 +102,7 @@ class Service:
 
     async def _admit(self, asked: GenerationRequest) -> tuple[list[Request], Reply | None]:
         """The engine's requests, and how to read the replies if they need parsing."""
-        self.check_model(asked.model)
+        adapter = self.check_model(asked.model)
         self._requests.check(asked)
         self.engine.check_room()
         prompts, text = await self.prompts.build(asked)
@@ -102,7 +111,7 @@ class Service:
         if (chat := asked.chat) and self.chats.is_parsed(chat):
             reply = self.chats.reply(chat, text, grammar)
             grammar = await self._whole_grammar(asked, reply)
-        return self._requests.build(asked, prompts, grammar), reply
+        return self._requests.build(asked, prompts, grammar, adapter), reply
 
     async def _whole_grammar(self, asked: GenerationRequest, reply: Reply) -> str | None:
         if not (reply.required or reply.strict or reply.answer):

@@ -43,7 +43,7 @@ class OpenAiReply(ABC, Generic[Body]):
             "id": new_id(self.id_prefix),
             "object": self.chunk_object if asked.stream else self.whole_object,
             "created": int(time.time()),
-            "model": service.model_name,
+            "model": requests[0].model_name(service.model_name),
         }
         options = body.stream_options
         self._with_usage = bool(options and options.include_usage)

@@ -8,6 +8,7 @@ from fastapi import FastAPI, Response
 
 from redshard_router.api.dialect import Dialect, Json
 from redshard_router.api.openai import tokens
+from redshard_router.api.openai.adapters import add_adapter_routes
 from redshard_router.api.openai.chat import ChatReply, ParsedChatReply
 from redshard_router.api.openai.completions import CompletionReply
 from redshard_router.api.openai.logprobs import LogprobWriter
@@ -45,20 +46,22 @@ def _add_routes(app: FastAPI, service: Service) -> None:
         return respond(body, asked, ParsedChatReply if parsed else ChatReply)
 
     def describe(name: str) -> Json:
+        offered = service.adapters.offered.get(name)
         return {
             "id": name,
             "object": "model",
             "created": created,
             "owned_by": "redshard",
-            "root": service.model_name,
-            "parent": None,
+            "root": offered.source if offered else service.model_name,
+            "parent": service.model_name if offered else None,
             "max_model_len": service.limits.max_model_len,
         }
 
     @app.get("/v1/models")
     async def models() -> Json:
-        """The served model under each of its names, with its context length."""
-        return {"object": "list", "data": [*map(describe, service.model_names)]}
+        """The served model under each of its names, with its context length, then its adapters."""
+        names = [*service.model_names, *service.adapters.offered]
+        return {"object": "list", "data": [*map(describe, names)]}
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Json:
@@ -70,6 +73,9 @@ def _add_routes(app: FastAPI, service: Service) -> None:
     async def detokenize(body: tokens.DetokenizeBody) -> Response:
         """The text of some token ids."""
         return await tokens.detokenize(service, body)
+
+    if service.settings.allow_runtime_lora_updating:
+        add_adapter_routes(app, service.adapters)
 
 
 OPENAI = Dialect(

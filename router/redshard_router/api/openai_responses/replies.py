@@ -35,7 +35,7 @@ class ResponseReply(BlockReply):
             "id": f"resp_{self._key}",
             "object": "response",
             "created_at": int(time.time()),
-            "model": model,
+            "model": requests[0].model_name(model),
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
             "presence_penalty": sampling.presence_penalty,
