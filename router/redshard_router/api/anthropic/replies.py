@@ -30,6 +30,7 @@ _DELTAS = {
 class MessageReply(BlockReply):
     def __init__(self, model: str, body: MessagesBody, requests: Sequence[Request]) -> None:
         super().__init__()
+        model = requests[0].model_name(model)
         self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model}
         self._body = body
         self._prompt_tokens = len(requests[0].prompt)
