@@ -103,7 +103,7 @@ def test_a_tied_table_may_be_stored_as_the_head(tmp_path, keep_table, monkeypatc
         ({"model.layers.1.mlp.up_proj.weight": None}, "no weights for model.layers.1.mlp.up_proj"),
         ({"model.layers.0.mlp.up_proj.bias": torch.ones(96)}, "no place for model.layers.0.mlp"),
         ({"model.norm.weight": torch.ones(1)}, "model.norm.weight has shape [1]"),
-        ({"model.norm.weight": torch.ones(64, dtype=torch.int8)}, "is stored as I8"),
+        ({"model.norm.weight": torch.ones(64, dtype=torch.int8)}, "is stored as int8"),
     ],
 )
 def test_bad_weights_are_refused(model, tmp_path, changes, cause):
@@ -122,7 +122,7 @@ def test_bad_weights_are_refused(model, tmp_path, changes, cause):
         ({"model_type": "t5"}, "model_type 't5'"),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
         ({"hidden_size": ...}, "hidden_size"),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quant_method 'hqq'"),
     ],
 )
 def test_a_config_that_cannot_be_honoured_is_refused(model, tmp_path, changes, cause):

@@ -1,143 +1,225 @@
-"""Hands out a model's tensors empty, by checkpoint name, and then fills them from safetensors.
+"""Hands out a model's tensors empty, by checkpoint name, and then fills them from its files.
 
 Declaring first lets a bad checkpoint be refused before any reading, and lets kernels compile
 against the real tensors while they are being filled.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+import logging
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from operator import call
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import msgspec
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from tqdm import tqdm
 
 from redshard_kernels.linear import Linear
+from redshard_kernels.quantised import Quantised
 from redshard_kernels.types import Norm
-from redshard_router.settings import Settings, StartupError
-from redshard_server.models.config import read_json
+from redshard_router.settings import QuantizeName, Settings, StartupError
+from redshard_server.models.formats.base import HEAD, Coded, Format
+from redshard_server.models.formats.columns import Layout, common_layout
+from redshard_server.models.formats.detect import read_format
+from redshard_server.models.formats.rounding import rounded_scheme
+from redshard_server.models.formats.stack import Source, Stack
+from redshard_server.models.formats.stored import Stored, open_checkpoint, some
 from redshard_server.models.place import Span
 
-_PIECE_BYTES = 32 << 20
+log = logging.getLogger(__name__)
+
 _READERS = 8
-_FLOATS = ("F64", "F32", "F16", "BF16")
+_LARGEST_UNIT = 64
+"""A cut inside a larger group costs a few more scales, which is less than uneven shares do."""
+_SPARE = ("rotary_emb.inv_freq",)
+_ACTIVATION_SCALES = tuple(
+    f".{name}_{kind}"
+    for name in ("input", "output", "activation", "q", "k", "v", "kv", "prob")
+    for kind in ("scale", "zero_point")
+)
 
 Parts = Sequence[tuple[str, Span]]
 """Rows of named tensors, to be stacked in this order. A name may repeat."""
 
 
-class Piece(NamedTuple):
-    name: str
-    spans: tuple[Span, ...]
-    """One for each dimension of the stored tensor."""
-    target: Tensor
-
-
-class _Index(msgspec.Struct):
-    weight_map: dict[str, str]
-
-
-def open_checkpoint(folder: Path) -> dict[str, Any]:
-    """Each tensor's name, and the open file that holds it."""
-    index, listed = folder / "model.safetensors.index.json", {}
-    if index.exists():
-        listed = read_json(index, _Index).weight_map
-    names = sorted(set(listed.values())) or ["model.safetensors"]
-    if missing := [name for name in names if not (folder / name).is_file()]:
-        raise StartupError(f"{folder} lacks {_some(missing)}")
-    stored: dict[str, Any] = {}
-    for name in names:
-        try:
-            file = safe_open(folder / name, "pt")
-        except (SafetensorError, OSError) as error:
-            raise StartupError(f"{folder / name} is damaged or incomplete: {error}") from error
-        stored |= {key: file for key in list(file.keys()) if listed.get(key, name) == name}
-    return stored
+class Declared(NamedTuple):
+    parts: Parts
+    inputs: Span
 
 
 def open_weights(
     folder: Path, settings: Settings, dtype: torch.dtype, device: torch.device
 ) -> "Weights":
-    return Weights(open_checkpoint(folder), dtype, device)
+    """On the meta device, the config is enough."""
+    format = read_format(folder)
+    tensors = open_checkpoint(folder, optional=device.type == "meta")
+    return Weights(tensors, dtype, device, format, settings.quantize)
 
 
 class Weights:
-    unit = 1
-    """Ranks may split the inputs of a product only at multiples of this."""
-
-    def __init__(self, stored: Mapping[str, Any], dtype: torch.dtype, device: torch.device) -> None:
-        self.stored, self.dtype, self.device = stored, dtype, device
-        self.declared: list[Piece] = []
+    def __init__(
+        self,
+        tensors: Mapping[str, Tensor],
+        dtype: torch.dtype,
+        device: torch.device,
+        format: Format | None = None,
+        quantize: QuantizeName | None = None,
+    ) -> None:
+        self.stored, self.dtype, self.device = Stored(tensors), dtype, device
+        self.format = format or Format()
+        schemes = self.format.schemes
+        if quantize and schemes and all(scheme.code != quantize for scheme in schemes):
+            raise StartupError(
+                f"--quantize {quantize} needs an unquantised checkpoint, "
+                f"and this one is already {schemes[0].code}"
+            )
+        self.rounding = rounded_scheme(quantize) if quantize and not schemes else None
+        groups = [s.group or _LARGEST_UNIT for s in ([self.rounding] if self.rounding else schemes)]
+        self.unit = min(max(groups, default=1), _LARGEST_UNIT)
+        """Ranks should split the inputs of a product at multiples of this."""
+        self.linears: list[Declared] = []
+        """By `Linear.key`."""
         self.nbytes = 0
+        self._stacks: list[Stack] = []
+        self._expanded: set[str] = set()
 
     def tensor(self, parts: Parts, *rest: Span, dtype: torch.dtype | None = None) -> Tensor:
-        sizes = [rows.size for _, rows in parts]
-        shape = (sum(sizes), *(span.size for span in rest))
-        whole = torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
-        for (name, rows), target in zip(parts, whole.split(sizes), strict=True):
-            self.declared.append(Piece(name, (rows, *rest), target))
-        self.nbytes += whole.nbytes
-        return whole
+        """Floats, however they are stored."""
+        sources = [(self._source(name, rows, *rest), rows) for name, rows in parts]
+        return self._floats(sources, rest, dtype)
 
-    def linear(self, parts: Parts, inputs: Span, bias: bool = False) -> Linear:
-        """`parts` names modules. Where ranks split the inputs, only the first has the bias."""
-        weight = self.tensor([(f"{name}.weight", rows) for name, rows in parts], inputs)
+    def linear(
+        self, parts: Parts, inputs: Span, bias: bool = False, quantize: bool = True
+    ) -> Linear:
+        """`parts` names modules. Where ranks split the inputs, only the first has the bias.
+
+        Without `quantize` it is quantised only if the files say so, as is the head.
+        """
+        source = self._source if quantize or self.stored else self._dense
+        sources = [(source(f"{name}.weight", rows, inputs), rows) for name, rows in parts]
         biases = self.tensor([(f"{name}.bias", rows) for name, rows in parts]) if bias else None
-        return Linear(weight, None if inputs.start else biases)
+        quantize = quantize and not parts[0][0].endswith(HEAD)
+        return self._linear(Declared(parts, inputs), sources, biases, quantize)
+
+    def experts(
+        self,
+        name: str,
+        count: int,
+        rows: Span,
+        inputs: Span,
+        bias: bool = False,
+        halves: bool = False,
+        interleaved: bool = False,
+        transposed: bool = True,
+    ) -> Linear:
+        """Each expert's `rows` in turn, from one tensor of (experts, outputs, inputs).
+
+        An expert gives `rows` of both its `halves`, or if `interleaved`, of its even outputs and
+        then of its odd ones. Unquantised, the last two dimensions may be stored `transposed`.
+        """
+        ways = [slice(None)]
+        if interleaved:
+            ways = [slice(0, None, 2), slice(1, None, 2)]
+        elif halves:
+            ways = [slice(rows.whole), slice(rows.whole, None)]
+        outputs, stored = rows.whole * len(ways), self.stored
+        picks = [(expert, way) for expert in range(count) for way in ways]
+        matrices: Sequence[Source] | None
+        matrices = self.format.experts(stored, name, (count, outputs, inputs.whole), picks)
+        if matrices is None:
+            if transposed:
+                dense = stored.claim(name, (count, inputs.whole, outputs)).mT
+            else:
+                dense = stored.claim(name, (count, outputs, inputs.whole))
+            matrices = [dense[pick] for pick in picks]
+        biases = None
+        if bias:
+            whole = stored.claim(f"{name}_bias", (count, outputs))
+            biases = self._floats([(whole[pick], rows) for pick in picks], ())
+        sources = [(matrix, rows) for matrix in matrices]
+        return self._linear(Declared([(name, rows)] * len(picks), inputs), sources, biases, True)
 
     def norm(self, name: str, size: int, eps: float) -> Norm:
         return Norm(self.tensor([(f"{name}.weight", Span.all(size))]), eps)
 
+    def has(self, name: str) -> bool:
+        """Also true of a module's `weight` that its format stores under other names."""
+        module = name.removesuffix("weight")
+        return any(each in self.stored for each in (name, f"{module}qweight", f"{name}_packed"))
+
+    def ignore(self, *prefixes: str) -> None:
+        """Stored tensors whose names start so need no place in the model."""
+        self.stored.skip(*(name for name in self.stored if name.startswith(prefixes)))
+
     def redundant(self, name: str, original: str) -> bool:
         """Whether `name` is absent, or only repeats `original`. If so, it will not be loaded."""
         if name in self.stored:
-            if not torch.equal(self._read(name), self._read(original)):
+            copy, first = self.stored[name], self.stored[original]
+            if copy.dtype != first.dtype or not torch.equal(copy, first):
                 return False
-            self.stored = {key: file for key, file in self.stored.items() if key != name}
+            self.stored.skip(name)
         return True
 
     def check(self, whole: bool = True) -> None:
         """If the `whole` model was declared, nothing stored may be left over."""
-        names = {piece.name for piece in self.declared}
-        if missing := names - self.stored.keys():
-            raise StartupError(f"the checkpoint has no weights for {_some(missing)}")
-        unused = self.stored.keys() - names if whole else set()
-        if unused := {name for name in unused if not name.endswith("rotary_emb.inv_freq")}:
-            raise StartupError(f"config.json describes a model with no place for {_some(unused)}")
-        for name, spans, _ in self.declared:
-            source, shape = self.stored[name].get_slice(name), [span.whole for span in spans]
-            if source.get_shape() != shape:
-                raise StartupError(
-                    f"{name} has shape {source.get_shape()}, but config.json implies {shape}"
-                )
-            if source.get_dtype() not in _FLOATS:
-                raise StartupError(f"{name} is stored as {source.get_dtype()}, not supported")
+        if self.stored or self.device.type != "meta":
+            self.stored.check(whole, _SPARE + (_ACTIVATION_SCALES if self.format.schemes else ()))
 
     def fill(self) -> None:
+        if self._expanded:
+            log.warning(
+                "No one quantised layout holds the parts of %s, so they take the memory of floats",
+                some(self._expanded),
+            )
         with (
             tqdm(desc="Loading weights", total=self.nbytes, unit="B", unit_scale=True) as progress,
             ThreadPoolExecutor(_READERS) as pool,
         ):
-            for size in pool.map(self._fill, self.declared):
+            for size in pool.map(call, (each for s in self._stacks for each in s.pieces())):
                 progress.update(size)
-        self.stored, self.declared = {}, []  # unmaps the files, and lets packing free its input
+        self.stored, self._stacks = Stored({}), []  # unmaps the files, and lets packing free memory
 
-    def _read(self, name: str) -> Tensor:
-        tensor: Tensor = self.stored[name].get_tensor(name)
-        return tensor
+    def _source(self, name: str, rows: Span, *rest: Span) -> Source:
+        module, _, kind = name.rpartition(".")
+        coded = None
+        if kind == "weight" and len(rest) == 1:
+            coded = self.format.matrix(self.stored, module, rows.whole, rest[0].whole)
+        return coded or self._dense(name, rows, *rest)
 
-    def _fill(self, piece: Piece) -> int:
-        name, spans, target = piece
-        part = self._read(name)[tuple(slice(span.start, span.stop) for span in spans)]
-        rows = max(1, _PIECE_BYTES * len(target) // max(1, target.nbytes))
-        for source, to in zip(part.split(rows), target.split(rows), strict=True):
-            to.copy_(source.contiguous().pin_memory() if to.is_cuda else source)
-        return target.nbytes
+    def _dense(self, name: str, rows: Span, *rest: Span) -> Source:
+        return self.stored.claim(name, [span.whole for span in (rows, *rest)])
 
+    def _linear(
+        self,
+        declared: Declared,
+        sources: Sequence[tuple[Source, Span]],
+        biases: Tensor | None,
+        quantize: bool,
+    ) -> Linear:
+        name, inputs = declared.parts[0][0], declared.inputs
+        if not inputs.size:
+            raise StartupError(f"{name} is too small to share among so many GPUs")
+        layout = Layout(self.rounding) if self.rounding and quantize else None
+        if coded := [source for source, _ in sources if isinstance(source, Coded)]:
+            layout = common_layout(coded, inputs) if len(coded) == len(sources) else None
+            if layout is None:
+                self._expanded.add(name)
+        weight = self._declare(Stack(sources, [inputs], layout, self.dtype, self.device))
+        self.linears.append(declared)
+        return Linear(weight, None if inputs.start else biases, len(self.linears) - 1)
 
-def _some(names: Iterable[str]) -> str:
-    listed = sorted(names)
-    return ", ".join(listed[:4]) + (f" and {len(listed) - 4} more" if len(listed) > 4 else "")
+    def _floats(
+        self,
+        sources: Sequence[tuple[Source, Span]],
+        rest: Sequence[Span],
+        dtype: torch.dtype | None = None,
+    ) -> Tensor:
+        target = self._declare(Stack(sources, rest, None, dtype or self.dtype, self.device))
+        assert isinstance(target, Tensor)
+        return target
+
+    def _declare(self, stack: Stack) -> Tensor | Quantised:
+        self._stacks.append(stack)
+        self.nbytes += stack.target.nbytes
+        return stack.target

@@ -1,0 +1,106 @@
+"""A checkpoint's tensors, mapped but not read, and which of them a model has claimed."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from pathlib import Path
+
+import msgspec
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from redshard_router.settings import StartupError
+from redshard_server.models.config import read_json
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str]
+
+
+def open_checkpoint(folder: Path, optional: bool = False) -> dict[str, Tensor]:
+    """Views of the mapped files. If they are `optional`, a missing file gives no tensors."""
+    index, listed = folder / "model.safetensors.index.json", {}
+    if index.exists():
+        listed = read_json(index, _Index).weight_map
+    names = sorted(set(listed.values())) or ["model.safetensors"]
+    if missing := [name for name in names if not (folder / name).is_file()]:
+        if optional:
+            return {}
+        raise StartupError(f"{folder} lacks {some(missing)}")
+    tensors: dict[str, Tensor] = {}
+    for name in names:
+        try:
+            file = safe_open(folder / name, "pt")
+            keys = [key for key in list(file.keys()) if listed.get(key, name) == name]
+            tensors |= {key: file.get_tensor(key) for key in keys}
+        except (SafetensorError, OSError) as error:
+            raise StartupError(f"{folder / name} is damaged or incomplete: {error}") from error
+    return tensors
+
+
+class Stored(dict[str, Tensor]):
+    """Is empty where memory is planned from the config alone."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        super().__init__(tensors)
+        self.claimed: set[str] = set()
+
+    def claim(
+        self, name: str, shape: Sequence[int], dtypes: Sequence[torch.dtype] = FLOATS
+    ) -> Tensor:
+        """A tensor that is absent gets a stand-in, so that `check` can name all such at once."""
+        self.claimed.add(name)
+        if name not in self:
+            return torch.empty(shape, dtype=dtypes[0], device="meta")
+        tensor = self[name]
+        if tensor.shape != tuple(shape):
+            raise StartupError(
+                f"{name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}"
+            )
+        if tensor.dtype not in dtypes:
+            found, wanted = (str(t).removeprefix("torch.") for t in (tensor.dtype, dtypes[0]))
+            raise StartupError(
+                f"{name} is stored as {found}, but config.json implies "
+                + ("unquantised weights" if dtypes is FLOATS else wanted)
+            )
+        return tensor
+
+    def groups(self, name: str, inputs: int, count: int) -> Tensor | None:
+        """Claims the group of each input, if that is stored. All -1 means the usual order."""
+        if name not in self:
+            return None
+        groups = self.claim(name, [inputs], [torch.int32, torch.int64]).long()
+        if (groups == -1).all():
+            return None
+        if groups.min() < 0 or groups.max() >= count:
+            raise StartupError(f"{name} names groups that have no scales")
+        return groups
+
+    def skip(self, *names: str) -> None:
+        """Those of these that exist need no place in the model."""
+        self.claimed.update(name for name in names if name in self)
+
+    def holds(self, name: str, planned: bool) -> bool:
+        """The files know best. Without them, what the config has `planned` answers."""
+        return name in self if self else planned
+
+    def check(self, whole: bool, spare: Collection[str]) -> None:
+        """Of a `whole` model, only names that end in one of `spare` may be left over."""
+        if missing := self.claimed - self.keys():
+            raise StartupError(f"the checkpoint has no weights for {some(missing)}")
+        unused = self.keys() - self.claimed if whole else set()
+        if unused := {name for name in unused if not name.endswith(tuple(spare))}:
+            raise StartupError(f"config.json describes a model with no place for {some(unused)}")
+
+
+def upload(part: Tensor, device: torch.device) -> Tensor:
+    """Keeps the order of the strides, so that the device does any transposing."""
+    if device.type == "cpu":
+        return part
+    return torch.empty_like(part, pin_memory=True).copy_(part).to(device)
+
+
+def some(names: Iterable[str]) -> str:
+    listed = sorted(names)
+    return ", ".join(listed[:4]) + (f" and {len(listed) - 4} more" if len(listed) > 4 else "")
