@@ -14,18 +14,23 @@ SETTINGS = 11
 class Rows:
     """Every field is a band of columns in one matrix, so a single scatter updates any of them."""
 
-    def __init__(self, count: int, max_length: int, vocab: int, device: torch.device) -> None:
-        pages, mask = -(-max_length // PAGE_SIZE), -(-vocab // 32)
-        widths = [1, SETTINGS, pages, max_length, vocab, vocab, mask]
+    def __init__(
+        self, count: int, max_length: int, vocab: int, device: torch.device, groups: int = 1
+    ) -> None:
+        pages, mask = -(-max_length // PAGE_SIZE // 16) * 16, -(-vocab // 32)
+        widths = [2, SETTINGS, groups * pages, max_length, vocab, vocab, mask]
         aligned = [-(-width // 16) * 16 for width in widths]
         self.matrix = torch.zeros(count, sum(aligned), dtype=torch.int32, device=device)
         self.stride = sum(aligned)
         bands = self.matrix.split(aligned, dim=1)
         fields = [band[:, :width] for band, width in zip(bands, widths, strict=True)]
-        self.computed: Tensor = fields[0]
+        self.computed: Tensor = fields[0][:, :1]
         """How many tokens have their keys and values stored."""
+        self.state: Tensor = fields[0][:, 1:]
+        """Its slot of recurrent state."""
         self.settings: Tensor = fields[1]
-        self.pages: Tensor = fields[2]
+        self.pages: Tensor = fields[2].unflatten(1, (groups, pages))
+        """A page table for each group of layers."""
         self.tokens: Tensor = fields[3]
         self.seen: Tensor = fields[4]
         """By token id: twice its count in the output, plus 1 if it is in the prompt. Only the rows

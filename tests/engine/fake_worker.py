@@ -60,39 +60,62 @@ def expected_output(request):
 class FakeWorker:
     def __init__(self, capacity):
         self.capacity = capacity
-        self.slots = {}
-        self.tokens, self.tables, self.computed = {}, {}, {}
+        self.slots, self.states = {}, {}
+        self.tokens, self.tables, self.computed, self.state = {}, {}, {}, {}
         self.allowed, self.masked_until = {}, {}
         self.plans = []
 
-    def slot(self, row, position):
+    def slot(self, row, position, group):
         index, offset = divmod(position, self.capacity.page_size)
-        return self.tables[row][index], offset
+        return self.tables[row][group][index], offset
 
-    def context(self, row, stop):
-        return [self.slots[self.slot(row, position)] for position in range(stop)]
+    def context(self, row, stop, start=0, group=0):
+        stored = [self.slots[self.slot(row, position, group)] for position in range(start, stop)]
+        assert all(own == group for own, _ in stored)
+        return [token for _, token in stored]
 
     def forward(self, plan):
         self.plans.append(plan)
-        assert 0 < sum(plan.counts) <= self.capacity.step_tokens
+        assert 0 < min(plan.counts) <= sum(plan.counts) <= self.capacity.step_tokens
         assert len(set(plan.rows)) == len(plan.rows) <= self.capacity.rows
         for admission in plan.admissions:
             self.tokens[admission.row] = list(array("i", admission.tokens))
-            self.tables[admission.row] = dict(enumerate(admission.pages))
+            self.tables[admission.row], self.state[admission.row] = (
+                admission.tables,
+                admission.state,
+            )
             self.computed[admission.row] = admission.cached
             self.allowed[admission.row] = sorted(set(range(VOCAB)) - admission.banned)
             self.masked_until[admission.row] = admission.masked_until
-        entries = zip(plan.rows, plan.starts, plan.counts, plan.last_pages, strict=True)
-        for row, start, count, page in entries:
-            assert 1 <= page <= self.capacity.pages
-            self.tables[row][(start + count - 1) // self.capacity.page_size] = page
+        for source, target in plan.copies:
+            self.states[target] = self.states[source]
+        entries = list(zip(plan.rows, plan.starts, plan.counts, strict=True))
+        for group in range(len(self.capacity.windows)):
+            self.run_group(entries, group, iter(plan.pages[group]))
+        for row, start, count in entries:
             assert start == self.computed[row]
             self.computed[row] += count
-            for position in range(start, start + count):
-                self.slots[self.slot(row, position)] = self.tokens[row][position]
+            if self.capacity.states:
+                assert 1 <= self.state[row] <= self.capacity.states
+                assert not start or self.states[self.state[row]] == self.tokens[row][:start]
+                self.states[self.state[row]] = self.tokens[row][: start + count]
         for first, stop, length in plan.shared:
             assert length <= min(plan.starts[first:stop])
             assert len({tuple(self.context(row, length)) for row in plan.rows[first:stop]}) == 1
+
+    def run_group(self, entries, group, begun):
+        """Stores every entry's tokens, and then reads all that each can see."""
+        for row, start, count in entries:
+            for position in range(start, start + count):
+                if position % self.capacity.page_size == 0:
+                    self.tables[row][group].append(page := next(begun))
+                    assert 1 <= page <= self.capacity.pages
+                self.slots[self.slot(row, position, group)] = group, self.tokens[row][position]
+        assert not list(begun)
+        window = self.capacity.windows[group]
+        for row, start, count in entries if group else ():
+            oldest, stop = max(0, start - window + 1) if window else 0, start + count
+            assert self.context(row, stop, oldest, group) == self.tokens[row][oldest:stop]
 
     def sample(self, masks):
         plan, result = self.plans[-1], StepResult([], 0.001)

@@ -5,11 +5,13 @@ from collections import Counter, defaultdict
 import pytest
 from msgspec.structs import replace
 
-from redshard_router.engine import grammars, sharing
+from redshard_router.engine import grammars, sharing, states
 from redshard_router.engine.grammars import Grammars
 from redshard_router.engine.loop import StepLoop
 from redshard_router.engine.plan import Capacity
 from redshard_router.engine.scheduler import Scheduler
+from redshard_router.engine.sequence import Sequence
+from redshard_router.engine.tables import most_pages
 from redshard_router.messages import Request
 from tests.engine.fake_worker import (
     PAIRS,
@@ -60,7 +62,8 @@ class Harness:
 
     def check_pages(self):
         pool = self.scheduler.pool
-        held = Counter(page for sequence in self.scheduler.running for page in sequence.pages)
+        tables = (table for sequence in self.scheduler.running for table in sequence.tables)
+        held = Counter(page for table in tables for page in table if page)
         assert sorted([*pool.free, *pool.idle, *held]) == list(range(1, pool.size + 1))
         assert pool.holders == [held[page] for page in range(pool.size + 1)]
 
@@ -91,13 +94,16 @@ def test_a_decode_step_reports_the_weights_and_each_held_page_once():
 @pytest.mark.parametrize("overlap", [True, False])
 @pytest.mark.parametrize("seed", range(20))
 def test_random_arrivals_aborts_and_preemptions(seed, overlap, monkeypatch):
+    monkeypatch.setattr(states, "MIN_PAGES", 1)
     monkeypatch.setattr(sharing, "MIN_LENGTH", 4)
     monkeypatch.setattr(sharing, "MIN_SAVING", 8)
     if seed % 2:  # every mask counts as slow, and for half of these it stays so
         monkeypatch.setattr(grammars, "SLOW_SECONDS", -1)
         monkeypatch.setattr(grammars, "QUICK_SECONDS", seed % 4 - 2)
     rng = random.Random(seed)
-    harness = Harness(overlap, pages=rng.randint(24, 40))
+    windows = [(0,), (0,), (0, 9), (0, 0, 3, 14), (0,)][seed % 5]
+    pages = most_pages(windows, 4, 94) + rng.randint(0, 16)
+    harness = Harness(overlap, pages=pages, windows=windows, states=7 * (seed % 5 == 4))
     stems = [rng.choices(range(VOCAB), k=40) for _ in range(2)]
     stems.append(stems[0][:16] + stems[1][:24])
     requests = []
@@ -142,6 +148,34 @@ def test_a_request_may_fill_the_whole_pool():
     requests = [Request(i, [i] * 9, 31) for i in range(3)]
     harness.run(*requests)
     assert [harness.output[r.id] for r in requests] == [expected_output(r) for r in requests]
+
+
+def test_windows_free_their_pages_so_that_a_long_request_fits():
+    windows = (0, 8, 8, 8)
+    harness = Harness(windows=windows, pages=most_pages(windows, 4, 200))
+    requests = [Request(i, random.Random(i).choices(range(VOCAB), k=150), 50) for i in range(2)]
+    harness.run(*requests)
+    assert harness.scheduler.pool.size == 50 + 3 * 3
+    assert [harness.output[r.id] for r in requests] == [expected_output(r) for r in requests]
+
+
+def test_a_prefix_is_reused_as_far_as_every_window_is_still_cached():
+    harness, prompt = Harness(windows=(0, 8), pages=100), random.Random(0).choices(range(5), k=80)
+    harness.run(Request(0, [*prompt, 1], 1))
+    harness.run(Request(1, [*prompt[:50], 6], 1))
+    hit = harness.scheduler.tables.find(Sequence(Request(2, [*prompt, 1], 1), 0, None))
+    harness.scheduler.pool.forget(hit.tables[1][18])
+    harness.run(Request(2, [*prompt, 1], 1))
+    assert harness.cached == {0: 0, 1: 48, 2: 72}
+
+
+def test_recurrent_state_is_cached_near_a_prompts_end_and_where_prompts_part():
+    harness, stem = Harness(states=8, pages=400), random.Random(0).choices(range(5), k=100)
+    prompts = [stem + [5] * 100, stem + [5] * 197, stem + [6] * 9, stem + [1] * 9]
+    for index, prompt in enumerate(prompts):
+        harness.run(request := Request(index, prompt, 3))
+        assert harness.output[index] == expected_output(request)
+    assert harness.cached == {0: 0, 1: 192, 2: 0, 3: 100}
 
 
 def test_requests_that_arrive_together_compute_their_prefix_once():

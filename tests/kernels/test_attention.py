@@ -1,4 +1,5 @@
 import sys
+from dataclasses import replace
 from types import ModuleType
 
 import numpy as np
@@ -9,9 +10,9 @@ from redshard_kernels.attention.base import Layout
 from redshard_kernels.attention.check import TOLERANCE, attention_error
 from redshard_kernels.attention.flash import FlashAttention, torch_varlen
 from redshard_kernels.attention.select import choose_flash
-from redshard_kernels.attention.tiles import COUNT, FIRST, PART, START, STOP
+from redshard_kernels.attention.tiles import COUNT, FIRST, PART, START, STOP, SteadyTiler
 from redshard_kernels.twins import TorchOps
-from redshard_kernels.types import PAGE_SIZE, Heads, Inputs, LayerCache
+from redshard_kernels.types import PAGE_SIZE, Heads, Inputs, LayerCache, Softmax
 from tests.kernels.common import DEVICE, DTYPES, needs_gpu, triton_attention, triton_ops
 
 HEADS = Heads(4, 2, 32)
@@ -48,11 +49,15 @@ def test_partial_results_merge(entries, shared, window):
     assert matches_twin(backend, HEADS, torch.float32, window, entries, shared, padding=3)
 
 
+@pytest.mark.parametrize(("window", "dtype"), [(0, torch.float32), (50, DTYPES[-1])], ids=str)
+def test_scale_soft_cap_and_sinks(window, dtype):
+    assert matches_twin(triton_attention(HEADS, dtype), HEADS, dtype, window, plain=False)
+
+
 def test_the_check_catches_a_backend_that_ignores_the_window():
     class Careless:
         def prepare(self, layout):
-            tables, bind = triton_attention(HEADS, torch.float32).prepare(layout)
-            return tables, lambda *a: lambda q, cache, window: bind(*a)(q, cache, 0)
+            return triton_attention(HEADS, torch.float32).prepare(replace(layout, window=0))
 
     assert not matches_twin(Careless(), HEADS, torch.float32, window=50)
 
@@ -66,11 +71,17 @@ def test_tiles_cover_each_visible_key_once_within_the_workspace(seed):
     counts = rng.choice(np.array([1, 1, 1, 1, 3, 70], np.int32), size)
     shared = [(0, size, 256), (0, size // 2 + 1, 512)][: seed % 3]
     layout = Layout(np.arange(size, dtype=np.int32), starts, counts, int(counts.sum()), shared)
-    narrow, wide, places = tiler.cut(layout)
+    check_cover(tiler, layout, *tiler.cut(layout))
+    steady = SteadyTiler(tiler)
+    for step in range(18 * (seed < 6)):
+        decoding = Layout(layout.rows, starts + step, counts * 0 + 1, size, shared)
+        check_cover(tiler, decoding, *steady.cut(decoding))
 
+
+def check_cover(tiler, layout, narrow, wide, places):
     tiles = np.concatenate([narrow, wide])
-    positions = np.concatenate([np.arange(s, s + c) for s, c in zip(starts, counts, strict=True)])
-    for token, position in enumerate(positions):
+    spans = zip(layout.starts, layout.starts + layout.counts, strict=True)
+    for token, position in enumerate(np.concatenate([np.arange(*span) for span in spans])):
         own = tiles[(tiles[:, FIRST] <= token) & (token < tiles[:, FIRST] + tiles[:, COUNT])]
         assert sorted(own[:, PART]) == (list(range(places[token, 1])) or [-1])
         own = own[own[:, START] < own[:, STOP]]
@@ -92,7 +103,7 @@ def test_pages_past_two_to_the_31_elements():
     tables, bind = triton_attention(heads, dtype).prepare(layout)
     pages = positions.new_full((1, 16), last)
     out = bind([torch.from_numpy(t).to(DEVICE) for t in tables], positions, pages)(
-        queries, cache, 0
+        queries, cache, Softmax()
     )
 
     small = LayerCache(*qkv.new_zeros(2, 1, 2, PAGE_SIZE, 64))
@@ -116,8 +127,8 @@ def flash_attn(monkeypatch):
     package, interface = ModuleType("flash_attn"), ModuleType("flash_attn.flash_attn_interface")
     interface.USE_TRITON_ROCM, package.calls = False, []
 
-    def varlen(q, k, v, q_at, k_at, q_max, k_max, *, causal, window_size):
-        assert causal and q_at.dtype == k_at.dtype == torch.int32
+    def varlen(q, k, v, q_at, k_at, q_max, k_max, *, softmax_scale, causal, window_size):
+        assert softmax_scale is None and causal and q_at.dtype == k_at.dtype == torch.int32
         assert (q_at.diff().max(), k_at.diff().max()) == (q_max, k_max)
         package.calls.append(q_at.diff().tolist())
         parts = (x.split(at.diff().tolist()) for x, at in [(q, q_at), (k, k_at), (v, k_at)])
@@ -140,11 +151,12 @@ def test_flash_attn_takes_the_prompts_on_rocm(flash_attn, window, max_keys, take
 
 
 def test_flash_attn_is_passed_over_with_a_reason(flash_attn, monkeypatch):
-    def reason(heads=HEADS, dtype=torch.float16, windows=False):
-        choice = choose_flash("auto", True, heads, dtype, windows)
+    def reason(heads=HEADS, dtype=torch.float16, windows=False, plain=True):
+        choice = choose_flash("auto", True, heads, dtype, windows, plain)
         assert choice.varlen is None
         return choice.reason
 
+    assert "sinks" in reason(plain=False)
     assert "float32" in reason(dtype=torch.float32)
     assert "size 512" in reason(heads=Heads(1, 1, 512))
     flash_attn.interface.USE_TRITON_ROCM = True

@@ -9,9 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from redshard_kernels.types import PAGE_SIZE, Attend
+from redshard_kernels.types import PAGE_SIZE, LayerCache, Softmax
 
 Ints = NDArray[np.int32]
+
+Attend = Callable[[Tensor, LayerCache, Softmax], Tensor]
+"""Causal attention for one step, from queries to (tokens, heads * head size)."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,8 @@ class Layout:
     """The sum of the counts, plus padding."""
     shared: Sequence[tuple[int, int, int]] = ()
     """Entries `first` up to `stop` have the same first `length` keys. Outer runs come first."""
+    window: int = 0
+    """How many keys a token sees, its own included, or 0 for all. Older pages may be gone."""
 
     @cached_property
     def firsts(self) -> Ints:
@@ -32,6 +37,11 @@ class Layout:
         firsts = np.zeros(len(self.counts) + 1, np.int32)
         self.counts.cumsum(out=firsts[1:])
         return firsts
+
+    @property
+    def oldest(self) -> Ints:
+        """Each entry's first key that any of its tokens sees."""
+        return np.maximum(0, self.starts - self.window + 1) if self.window else 0 * self.starts
 
 
 class Prepared(NamedTuple):
@@ -44,7 +54,7 @@ class Prepared(NamedTuple):
 class Attention(Protocol):
     def prepare(self, layout: Layout) -> Prepared: ...
 
-    def blanks(self, tokens: int) -> list[Prepared]:
+    def blanks(self, tokens: int, window: int) -> list[Prepared]:
         """A step that does nothing, for each set of table shapes that is worth a graph."""
 
 

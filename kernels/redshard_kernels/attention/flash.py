@@ -5,17 +5,27 @@ tokens, and exists in only one of its two ROCm builds.
 """
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from redshard_kernels.attention.base import Attention, Ints, Layout, Prepared, cache_rows
-from redshard_kernels.types import Attend, Heads, LayerCache
+from redshard_kernels.attention.base import Attend, Attention, Ints, Layout, Prepared, cache_rows
+from redshard_kernels.types import Heads, LayerCache, Softmax
 
-Varlen = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, int, int, int], Tensor]
-"""Queries, keys, values, their two offset tables and two longest lengths, and the window or 0."""
+
+class Lengths(NamedTuple):
+    """Where each sequence begins among the queries and the keys, and the longest of each."""
+
+    query_offsets: Tensor
+    key_offsets: Tensor
+    most_queries: int
+    most_keys: int
+
+
+Varlen = Callable[[Tensor, Tensor, Tensor, Lengths, int, float | None], Tensor]
+"""Queries, keys, values, their lengths, the window or 0, and the scale."""
 
 MIN_GATHER_QUERIES = 128
 """Fewer queries than this do not repay copying a cached context."""
@@ -26,11 +36,11 @@ def flash_attn_varlen() -> Varlen:
     from flash_attn import flash_attn_varlen_func
 
     def varlen(
-        q: Tensor, k: Tensor, v: Tensor, q_at: Tensor, k_at: Tensor, q_max: int, k_max: int, w: int
+        q: Tensor, k: Tensor, v: Tensor, lengths: Lengths, window: int, scale: float | None
     ) -> Tensor:
         out: Tensor = flash_attn_varlen_func(
-            q, k, v, q_at, k_at, q_max, k_max,
-            causal=True, window_size=(w - 1, 0) if w else (-1, -1),
+            q, k, v, *lengths,
+            softmax_scale=scale, causal=True, window_size=(window - 1, 0) if window else (-1, -1),
         )  # fmt: skip
         return out
 
@@ -38,12 +48,13 @@ def flash_attn_varlen() -> Varlen:
 
 
 def torch_varlen(
-    q: Tensor, k: Tensor, v: Tensor, q_at: Tensor, k_at: Tensor, q_max: int, k_max: int, w: int
+    q: Tensor, k: Tensor, v: Tensor, lengths: Lengths, window: int, scale: float | None
 ) -> Tensor:
     """The copy of Flash Attention v2 inside torch."""
+    left, right = (window - 1, 0) if window else (None, None)
     out: Tensor = torch.ops.aten._flash_attention_forward(
-        q, k, v, q_at, k_at, q_max, k_max, 0.0, True, False,
-        window_size_left=w - 1 if w else None, window_size_right=0 if w else None,
+        q, k, v, *lengths, 0.0, True, False,
+        scale=scale, window_size_left=left, window_size_right=right,
     )[0]  # fmt: skip
     return out
 
@@ -57,12 +68,12 @@ class FlashAttention:
         """`max_keys` bounds the copy. Entries that would pass it are left to `rest`."""
         self.heads, self.varlen, self.rest, self.max_keys = heads, varlen, rest, max_keys
 
-    def blanks(self, tokens: int) -> list[Prepared]:
+    def blanks(self, tokens: int, window: int) -> list[Prepared]:
         """The vendor kernel takes its lengths from the host, so its steps run without a graph."""
-        return self.rest.blanks(tokens)
+        return self.rest.blanks(tokens, window)
 
     def prepare(self, layout: Layout) -> Prepared:
-        lengths = layout.starts + layout.counts
+        lengths = layout.starts + layout.counts - layout.oldest
         chosen = layout.counts >= np.where(layout.starts, MIN_GATHER_QUERIES, 2)
         for first, stop, _ in layout.shared:
             chosen[first:stop] = False
@@ -75,21 +86,23 @@ class FlashAttention:
         q_at, k_at = (np.insert(x.cumsum(dtype=np.int32), 0, 0) for x in (counts, lengths))
         longest, total_keys = (int(counts.max()), int(lengths.max())), int(k_at[-1])
         shifts = (layout.firsts[:-1][chosen] - q_at[:-1]).repeat(counts)
-        own = [q_at, k_at, layout.rows[chosen], np.arange(q_at[-1], dtype=np.int32) + shifts]
+        tokens = np.arange(q_at[-1], dtype=np.int32) + shifts
+        own = [q_at, k_at, layout.rows[chosen], layout.oldest[chosen] - k_at[:-1], tokens]
 
         def bind(tables: list[Tensor], positions: Tensor, pages: Tensor) -> Attend:
-            q_at, k_at, rows, tokens, *rest_tables = tables
+            q_at, k_at, rows, key_shifts, tokens, *rest_tables = tables
             attend_rest = rest.bind(rest_tables, positions, pages)
             key = torch.arange(total_keys, dtype=torch.int32, device=pages.device)[:, None]
             entry = torch.searchsorted(k_at, key, right=True) - 1
             head = torch.arange(self.heads.kv, device=pages.device)
-            context = cache_rows(pages, rows[entry], key - k_at[entry], head, self.heads.kv)
-            tokens = tokens.long()
+            context = cache_rows(pages, rows[entry], key + key_shifts[entry], head, self.heads.kv)
+            tokens, lengths = tokens.long(), Lengths(q_at, k_at, *longest)
 
-            def attend(queries: Tensor, cache: LayerCache, window: int) -> Tensor:
-                out = attend_rest(queries, cache, window)
+            def attend(queries: Tensor, cache: LayerCache, softmax: Softmax) -> Tensor:
+                assert not softmax.cap and softmax.sinks is None
+                out = attend_rest(queries, cache, softmax)
                 k, v = (half.view(-1, self.heads.size)[context] for half in cache)
-                result = self.varlen(queries[tokens], k, v, q_at, k_at, *longest, window)
+                result = self.varlen(queries[tokens], k, v, lengths, layout.window, softmax.scale)
                 return out.index_copy_(0, tokens, result.flatten(1))
 
             return attend

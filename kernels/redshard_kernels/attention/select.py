@@ -33,12 +33,15 @@ class Choice(NamedTuple):
 
 
 def choose_flash(
-    wanted: str, rocm: bool, heads: Heads, dtype: torch.dtype, windows: bool
+    wanted: str, rocm: bool, heads: Heads, dtype: torch.dtype, windows: bool, plain: bool = True
 ) -> Choice:
+    """`plain` says that no layer has a soft cap or sinks."""
     if wanted == "triton":
         return Choice(None, "--attention-backend asks for it")
     if wanted == "auto" and not rocm:
         return Choice(None, "flash attention is the default on ROCm only")
+    if not plain:
+        return Choice(None, "flash attention does not support this model's soft cap or sinks")
     name = "torch's flash attention"
     varlen: Varlen = torch_varlen
     if rocm:

@@ -17,6 +17,8 @@ from redshard_kernels.attention.base import Ints, Layout
 from redshard_kernels.types import PAGE_SIZE
 
 FIRST, COUNT, ROW, START, STOP, PART = range(6)
+_REUSES = PAGE_SIZE - 1
+"""After this a split is uneven, and a window may have left a shared page behind."""
 
 
 class TileKind(NamedTuple):
@@ -45,7 +47,11 @@ class Tiler:
         spans[:, FIRST], spans[:, COUNT] = layout.firsts[:-1], layout.counts
         spans[:, ROW], spans[:, STOP] = layout.rows, layout.starts + layout.counts
         prefixes = []
+        if layout.window:
+            spans[:, START] = layout.oldest // PAGE_SIZE * PAGE_SIZE
         for first, stop, length in layout.shared:
+            if layout.window and layout.oldest[first:stop].any():
+                continue
             token, _, row, start, _, _ = spans[first].tolist()
             prefixes.append([token, int(layout.firsts[stop]) - token, row, start, length, 0])
             spans[first:stop, START] = length
@@ -56,13 +62,13 @@ class Tiler:
         parts = np.zeros(layout.tokens, np.int32)
         wide = np.zeros((0, 6), np.int32)
         if prefixes or is_wide.any():
-            wide = self._cut_wide(prefixes, spans[is_wide].tolist(), parts)
+            wide = self._cut_wide(prefixes, spans[is_wide].tolist(), parts, layout.window)
             spans = spans[~is_wide]
         narrow = self._cut_narrow(spans, parts)
 
         whole = parts == 1
         parts[whole] = 0
-        tables = self.blank(layout.tokens, len(wide) > 0)
+        tables = self.blank(layout.tokens, bool(len(wide) or layout.shared))
         places = tables[2]
         places[:, 1] = parts
         np.add.accumulate(parts[:-1], out=places[1:, 0])
@@ -95,7 +101,9 @@ class Tiler:
             parts[first + np.minimum(offset, count - 1)] = total
         return _split(spans, pieces)
 
-    def _cut_wide(self, prefixes: list[list[int]], chunks: list[list[int]], parts: Ints) -> Ints:
+    def _cut_wide(
+        self, prefixes: list[list[int]], chunks: list[list[int]], parts: Ints, window: int
+    ) -> Ints:
         size, blocks = self.wide.tokens, []
         for first, count, row, start, stop, _ in prefixes:
             for at in range(0, count, size):
@@ -103,6 +111,8 @@ class Tiler:
         for first, count, row, start, stop, _ in chunks:
             for at in range(0, count, size):
                 later = max(0, count - at - size)  # no token sees the keys of later ones
+                if window:
+                    start = max(start, (stop - count + at - window + 1) // PAGE_SIZE * PAGE_SIZE)
                 blocks.append([first + at, count - at - later, row, start, stop - later, 0])
         spans = np.array(blocks, np.int32)
         pieces = _pieces(spans, self.wide.fill, self.wide.shortest)
@@ -110,6 +120,33 @@ class Tiler:
             spans[block, PART] = parts[first]
             parts[first : first + count] += pieces[block]
         return _split(spans, pieces)
+
+
+class SteadyTiler:
+    """While the same requests decode, a step's tiles are the last step's with one more key."""
+
+    def __init__(self, tiler: Tiler) -> None:
+        self.tiler = tiler
+        self._expected: object = None
+        self._tables: list[Ints] = []
+        self._uses = 0
+
+    def cut(self, layout: Layout) -> list[Ints]:
+        """The next call may change the result."""
+        if layout.firsts[-1] != len(layout.rows):
+            return self.tiler.cut(layout)
+        step, starts = (layout.tokens, layout.rows.tobytes(), layout.shared), layout.starts
+        if self._expected == (step, starts.tobytes()) and self._uses < _REUSES:
+            narrow = self._tables[0]
+            if not self._uses:
+                last = (narrow[:, STOP] == starts[narrow[:, FIRST]]) & (narrow[:, COUNT] > 0)
+                self._growth = last & (narrow[:, START] < narrow[:, STOP])
+            narrow[:, STOP] += self._growth
+            self._uses += 1
+        else:
+            self._tables, self._uses = self.tiler.cut(layout), 0
+        self._expected = (step, (starts + 1).tobytes())
+        return self._tables
 
 
 def _pieces(spans: Ints, fill: int, shortest: int) -> Ints:

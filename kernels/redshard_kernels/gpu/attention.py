@@ -1,18 +1,21 @@
 """The attention backend that runs on any GPU: our Triton kernel over tiles."""
 
 import math
+from collections import defaultdict
+from functools import partial
 
 import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from redshard_kernels.attention.base import Ints, Layout, Prepared
-from redshard_kernels.attention.tiles import TileKind, Tiler
+from redshard_kernels.attention.base import Attend, Ints, Layout, Prepared
+from redshard_kernels.attention.tiles import SteadyTiler, TileKind, Tiler
 from redshard_kernels.gpu.launcher import Launcher
 from redshard_kernels.gpu.paged_attention import attend_tiles, merge_parts
 from redshard_kernels.tuning import Tuning
-from redshard_kernels.types import PAGE_SIZE, Attend, Heads, LayerCache
+from redshard_kernels.types import PAGE_SIZE, Heads, LayerCache, Softmax
 
+_LOG2_E = math.log2(math.e)
 SHORTEST_RANGES = (32, 256)
 """Below this many keys, a narrow or a wide tile spends its time starting and storing."""
 
@@ -41,30 +44,35 @@ class TritonAttention:
             for sweep, shortest in zip(self.sweeps, SHORTEST_RANGES, strict=True)
         )
         self.tiler = Tiler(narrow, wide, max_entries)
+        self._steady = defaultdict[int, SteadyTiler](lambda: SteadyTiler(self.tiler))
         self.partial = torch.empty(self.tiler.slots, heads.query, heads.size, device=device)
         self.partial_lse = torch.empty(self.tiler.slots, heads.query, device=device)
 
     def prepare(self, layout: Layout, wanted: Ints | None = None) -> Prepared:
-        return Prepared(self.tiler.cut(layout, wanted), self._bind)
+        steady = self._steady[layout.window]
+        tables = steady.cut(layout) if wanted is None else self.tiler.cut(layout, wanted)
+        return Prepared(tables, partial(self._bind, layout.window))
 
-    def blanks(self, tokens: int) -> list[Prepared]:
+    def blanks(self, tokens: int, window: int) -> list[Prepared]:
         narrow_only = [False] if tokens <= self.tiler.max_entries else []
         mixes = narrow_only + [True] * (tokens > 1)
-        return [Prepared(self.tiler.blank(tokens, any_wide), self._bind) for any_wide in mixes]
+        bind = partial(self._bind, window)
+        return [Prepared(self.tiler.blank(tokens, any_wide), bind) for any_wide in mixes]
 
-    def _bind(self, tables: list[Tensor], positions: Tensor, pages: Tensor) -> Attend:
+    def _bind(self, window: int, tables: list[Tensor], positions: Tensor, pages: Tensor) -> Attend:
         *tile_tables, places = tables
         heads, workspace = self.heads, (self.partial, self.partial_lse)
         shape = {"HEADS": heads.query, "SIZE": heads.size, "BLOCK_SIZE": self.block_size}
 
-        def attend(queries: Tensor, cache: LayerCache, window: int) -> Tensor:
+        def attend(queries: Tensor, cache: LayerCache, softmax: Softmax) -> Tensor:
+            scale = (softmax.scale or heads.size**-0.5) * _LOG2_E
             out = queries.new_empty(len(queries), heads.query * heads.size)
             for tiles, sweep in zip(tile_tables, self.sweeps, strict=True):
                 if len(tiles):
                     self.launch(
                         attend_tiles, (len(tiles) * heads.kv,), queries, *cache, out, *workspace,
-                        tiles, places, positions, pages, pages.stride(0),
-                        SCALE=math.log2(math.e) / math.sqrt(heads.size), WINDOW=window,
+                        tiles, places, positions, pages, pages.stride(0), softmax.sinks,
+                        SCALE=scale, CAP=softmax.cap * _LOG2_E, WINDOW=window,
                         KV_HEADS=heads.kv, PAGE=PAGE_SIZE, BLOCK_M=sweep.lanes, BLOCK_N=sweep.keys,
                         **shape, num_warps=sweep.warps, num_stages=sweep.stages,
                     )  # fmt: skip

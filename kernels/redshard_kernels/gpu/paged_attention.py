@@ -21,7 +21,9 @@ def attend_tiles(
     positions: tl.tensor,
     pages: tl.tensor,
     row_stride: tl.tensor,
+    sinks: tl.tensor,
     SCALE: tl.constexpr,
+    CAP: tl.constexpr,
     WINDOW: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -60,14 +62,21 @@ def attend_tiles(
         clear = start + clear // BLOCK_N * BLOCK_N
         total, peak, weight = _sweep(
             total, peak, weight, q, position, keys, values, table, start, clear,
-            SCALE, WINDOW, KV_HEADS, SIZE, PAGE, BLOCK_N, BLOCK_SIZE, False,
+            SCALE, CAP, WINDOW, KV_HEADS, SIZE, PAGE, BLOCK_N, BLOCK_SIZE, False,
         )  # fmt: skip
         start = clear
     total, peak, weight = _sweep(
         total, peak, weight, q, position, keys, values, table, start, stop,
-        SCALE, WINDOW, KV_HEADS, SIZE, PAGE, BLOCK_N, BLOCK_SIZE, True,
+        SCALE, CAP, WINDOW, KV_HEADS, SIZE, PAGE, BLOCK_N, BLOCK_SIZE, True,
     )  # fmt: skip
 
+    if sinks is not None:  # counted once, in a token's first part
+        sink = tl.load(sinks + head).to(tl.float32) * 1.4426950408889634
+        sink = tl.where(part <= 0, sink, -float("inf"))
+        higher = tl.maximum(peak, sink)
+        fade = tl.exp2(peak - higher)
+        total, weight = total * fade[:, None], weight * fade + tl.exp2(sink - higher)
+        peak = higher
     weight = tl.where(weight == 0, 1.0, weight)  # no key was visible: the peak stays at -1e30
     total *= (1 / weight)[:, None]
     if part < 0:
@@ -90,6 +99,7 @@ def _sweep(
     start: tl.tensor,
     stop: tl.tensor,
     SCALE: tl.constexpr,
+    CAP: tl.constexpr,
     WINDOW: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -113,6 +123,8 @@ def _sweep(
         k = tl.load(keys + at, mask=mask, other=0.0)
         v = tl.load(values + at, mask=mask, other=0.0)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if CAP > 0:
+            scores = (2 * tl.sigmoid(scores * (2 * SCALE / CAP)) - 1) * (CAP / SCALE)
         if MASKED:
             visible = n[None, :] <= tl.minimum(position, stop - 1)[:, None]
             if WINDOW > 0:

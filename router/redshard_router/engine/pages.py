@@ -1,4 +1,4 @@
-"""The KV page pool, which is also the prefix cache."""
+"""A pool of KV pages, or of slots for recurrent state, which is also their prefix cache."""
 
 from collections import OrderedDict
 from itertools import count
@@ -28,16 +28,9 @@ class PagePool:
     def available(self) -> int:
         return len(self.free) + len(self.idle)
 
-    def match(self, name: Name, tokens: bytes, page_bytes: int) -> tuple[list[int], Name]:
-        """The cached pages that begin `tokens` after `name`, and their name. Nothing is held."""
-        pages = []
-        for at in range(0, len(tokens), page_bytes):
-            node = self._nodes.get((name, tokens[at : at + page_bytes]))
-            if node is None:
-                break
-            page, name = node
-            pages.append(page)
-        return pages, name
+    def find(self, parent: Name, tokens: bytes) -> tuple[int, int] | None:
+        """A cached page, which is not held, and the longer prefix's name."""
+        return self._nodes.get((parent, tokens))
 
     def publish(self, page: int, parent: Name, tokens: bytes) -> int:
         """Caches a full page, unless an equal one is cached. Returns the longer prefix's name."""

@@ -25,6 +25,11 @@ class Capacity(Struct, frozen=True, kw_only=True):
     pages: int
     """Numbered from 1. Page 0 is the worker's, and takes the writes of padding."""
     page_size: int
+    windows: tuple[int, ...] = (0,)
+    """A sequence has a page table for each group of layers. A group with a window needs only the
+    pages of that many last tokens. The first has none."""
+    states: int = 0
+    """Slots for recurrent state, numbered from 1, if the model has any."""
     weight_bytes: int = 0
     """Of the weights that every step reads."""
     page_bytes: int = 0
@@ -38,8 +43,10 @@ class Admission(Struct):
     """Native int32: the prompt, then any output from before a preemption."""
     prompt_length: int
     cached: int
-    pages: list[int]
+    tables: list[list[int]]
+    """Each group's pages for the cached tokens. A page that is not needed is 0."""
     sampling: Sampling
+    state: int = 0
     masked_until: int = 0
     """A token at an earlier position is drawn under the row's mask."""
     banned: frozenset[int] = frozenset()
@@ -62,8 +69,8 @@ class StepPlan(Struct):
     rows: list[int]
     starts: list[int]
     counts: list[int]
-    last_pages: list[int]
-    """The page of each entry's last token. This is how a row's page table grows."""
+    pages: list[list[int]]
+    """For each group, the pages that the step begins to fill, entry by entry."""
     sampled: list[int]
     """The entries that reach the end of their known tokens, and so draw a new one."""
     admissions: list[Admission] = []
@@ -76,6 +83,8 @@ class StepPlan(Struct):
     scorings: list[Scoring] = []
     masked: list[int] = []
     """The rows that get a new mask before they are sampled."""
+    copies: list[tuple[int, int]] = []
+    """From one slot of recurrent state to another, in this order and before the pass."""
 
 
 class StepResult(Struct):

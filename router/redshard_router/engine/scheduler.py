@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 from redshard_router.engine.budget import prompt_share, step_budget
 from redshard_router.engine.grammars import Grammars
-from redshard_router.engine.pages import PagePool
 from redshard_router.engine.plan import NO_TOKEN, Admission, Capacity, Masks, StepPlan, StepResult
-from redshard_router.engine.sequence import TOKEN_BYTES, Sequence
+from redshard_router.engine.sequence import Sequence
 from redshard_router.engine.sharing import order_by_prefix
+from redshard_router.engine.tables import Tables
 from redshard_router.messages import Finished, FinishReason, Request, Started, StepKind, Update
 
 MAX_SHARING_CHUNK = 256
@@ -35,13 +35,14 @@ class Scheduler:
     def __init__(self, capacity: Capacity, grammars: Grammars, prefix_caching: bool = True) -> None:
         self.capacity = capacity
         self.grammars = grammars
-        self.prefix_caching = prefix_caching
-        self.pool = PagePool(capacity.pages)
+        self.tables = Tables(capacity, prefix_caching)
+        self.pool = self.tables.pool
         self.waiting: list[Sequence] = []  # both by priority, and then oldest first
         self.running: list[Sequence] = []
         self._arrivals = itertools.count()
         self._open: dict[int, Sequence] = {}
         self._free_rows = list(reversed(range(capacity.rows)))
+        self._prompts: list[Sequence] = []  # those that had a chunk in the last step
         self._in_flight: deque[_InFlight] = deque()
         self._update = Update()
 
@@ -77,15 +78,15 @@ class Scheduler:
             else self._admit(admissions, budget if cut_short else None)
         ):
             wanted = min(budget, sequence.length - sequence.scheduled)
-            counts[sequence] = count = min(wanted, prompt_share(self.capacity, sequence))
+            share = min(wanted, prompt_share(self.capacity, sequence))
+            counts[sequence] = count = self._grant(sequence, share)
             cut_short |= count < wanted
             budget -= count
-            # A layer stores keys before it attends, so the next admission can use these at once.
-            self._publish(sequence, sequence.scheduled + count)
+            self._prompts.append(sequence)
         if cut_short and len(counts) == 1:  # nobody wanted the rest of the step
             ((sequence, count),) = counts.items()
-            counts[sequence] = min(count + budget, sequence.length - sequence.scheduled)
-            self._publish(sequence, sequence.scheduled + counts[sequence])
+            wanted = min(count + budget, sequence.length - sequence.scheduled)
+            counts[sequence] = self._grant(sequence, wanted)
         return self._lay_out(counts, decodes, admissions) if counts else None
 
     def masks(self) -> Masks:
@@ -106,15 +107,14 @@ class Scheduler:
             if sequence.finished:
                 continue
             if token == NO_TOKEN:
-                for page in sequence.pages:
-                    self.pool.forget(page)
+                self.tables.forget(sequence)
                 self._finish(sequence, "error", NOT_FINITE)
                 continue
             if guide and (fault := guide.consume(token)):
                 self._refuse_grammar(sequence, fault)
                 continue
             if len(sequence.tokens) % self.capacity.page_size == 0:
-                self._publish(sequence, len(sequence.tokens))
+                self.tables.publish(sequence, len(sequence.tokens))
             sequence.tokens.append(token)
             update.ids.append(request.id)
             update.tokens.append(token)
@@ -132,21 +132,26 @@ class Scheduler:
         short = [s for s, count in counts.items() if count <= MAX_SHARING_CHUNK]
         ordered, shared = order_by_prefix(short, page_size)
         ordered += [s for s, count in counts.items() if count > MAX_SHARING_CHUNK]
-        plan = StepPlan([], [], [], [], [], admissions, shared)
+        plan = StepPlan([], [], [], [[] for _ in self.capacity.windows], [], admissions, shared)
+        if self.tables.states:
+            plan.copies = self.tables.states.take_copies()
         kind: StepKind = "decode" if decodes == len(counts) else "mixed" if decodes else "prefill"
         # Decoding reads each page that is held. One that requests share counts once.
         held = (self.pool.size - self.pool.available) * self.capacity.page_bytes
         read_bytes = self.capacity.weight_bytes + held if kind == "decode" else 0
         self._in_flight.append(step := _InFlight(kind, read_bytes, [], []))
         for entry, sequence in enumerate(ordered):
-            if sequence.unscored and (scoring := sequence.take_scoring(entry, counts[sequence])):
+            start, count = sequence.scheduled, counts[sequence]
+            if sequence.unscored and (scoring := sequence.take_scoring(entry, count)):
                 plan.scorings.append(scoring)
                 step.scored.append(sequence)
             plan.rows.append(sequence.row)
-            plan.starts.append(sequence.scheduled)
-            plan.counts.append(counts[sequence])
-            sequence.scheduled += counts[sequence]
-            plan.last_pages.append(sequence.pages[(sequence.scheduled - 1) // page_size])
+            plan.starts.append(start)
+            plan.counts.append(count)
+            sequence.scheduled += count
+            if -start % page_size < count:
+                for pages, table in zip(plan.pages, sequence.tables, strict=True):
+                    pages += table[-(-start // page_size) :]
             if sequence.scheduled == sequence.length:
                 sequence.length += 1
                 plan.sampled.append(entry)
@@ -158,18 +163,23 @@ class Scheduler:
         return plan
 
     def _make_room(self) -> list[Sequence] | None:
-        """Gives a page to each sequence that has filled its last, and returns those with work.
+        """Gives pages to each sequence that has filled its last, and returns those with work.
 
         When pages run out the last sequence is preempted, so the first always progresses.
         That needs all its tokens confirmed: with a step in flight, this returns None instead.
         """
-        page_size = self.capacity.page_size
+        page_size, tables = self.capacity.page_size, self.tables
+        while self._prompts:
+            if (sequence := self._prompts.pop()).row >= 0:
+                tables.settle(sequence)
         while True:
             active = [
                 s for s in self.running if s.length < s.limit and (not s.guide or s.guide.ready)
             ]
             full = [s for s in active if s.scheduled == len(s.pages) * page_size]
-            if len(full) <= self.pool.available:
+            for sequence in full:
+                tables.settle(sequence)
+            if len(full) * len(tables.windows) <= self.pool.available:
                 break
             if self._in_flight:
                 return None
@@ -178,7 +188,7 @@ class Scheduler:
             insort(self.waiting, victim, key=_PRECEDENCE)
             self._update.preemptions += 1
         for sequence in full:
-            sequence.pages.append(self.pool.allocate())
+            tables.extend(sequence, sequence.scheduled + 1)
         return active
 
     def _admit(self, admissions: list[Admission], longest: int | None) -> Sequence | None:
@@ -188,27 +198,21 @@ class Scheduler:
         """
         if not self._free_rows or not (sequence := self._first_ready()):
             return None
-        request, pool, page_size = sequence.request, self.pool, self.capacity.page_size
-        tokens = sequence.tokens[: sequence.reusable].tobytes()
-        hits, prefix = pool.match(request.cache_salt, tokens, page_size * TOKEN_BYTES)
-        if longest is not None and sequence.length - len(hits) * page_size > longest:
+        hit = self.tables.find(sequence)
+        cached = len(hit.tables[0]) * self.capacity.page_size
+        if longest is not None and sequence.length - cached > longest:
             return None
-        needed = -(-sequence.length // page_size) - len(hits)
-        revived = sum(not pool.holders[page] for page in hits)
-        if needed + revived + len(self.running) > pool.available:  # each keeps room to grow
+        if not self.tables.fits(sequence, hit, self.running):
             return None
 
         self.waiting.remove(sequence)
         insort(self.running, sequence, key=_PRECEDENCE)
-        pool.hold(hits)
         sequence.row = self._free_rows.pop()
-        sequence.pages = hits + [pool.allocate() for _ in range(needed)]
-        sequence.scheduled = sequence.published = cached = len(hits) * page_size
-        sequence.prefix = prefix
+        self.tables.take(sequence, hit)
         admissions.append(sequence.admission())
         if not sequence.started:
             sequence.started = True
-            self._update.started.append(Started(request.id, time.monotonic(), cached))
+            self._update.started.append(Started(sequence.request.id, time.monotonic(), cached))
         return sequence
 
     def _first_ready(self) -> Sequence | None:
@@ -219,20 +223,18 @@ class Scheduler:
             self._refuse_grammar(sequence, str(fault))
         return None
 
-    def _publish(self, sequence: Sequence, stop: int) -> None:
-        """Offers the cache each full page within the first `stop` tokens."""
-        size = self.capacity.page_size
-        while self.prefix_caching and (start := sequence.published) + size <= stop:
-            tokens = sequence.tokens[start : start + size].tobytes()
-            page = sequence.pages[start // size]
-            sequence.prefix = self.pool.publish(page, sequence.prefix, tokens)
-            sequence.published += size
+    def _grant(self, sequence: Sequence, count: int) -> int:
+        """As many of `count` tokens as there are pages for, which is at least one."""
+        stop = self.tables.extend(sequence, sequence.scheduled + count)
+        # A layer stores keys before it attends, so the next admission can use these at once.
+        self.tables.publish(sequence, stop)
+        return stop - sequence.scheduled
 
     def _release(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         self._free_rows.append(sequence.row)
-        self.pool.release(sequence.pages)
-        sequence.row, sequence.pages = -1, []
+        self.tables.release(sequence)
+        sequence.row = -1
 
     def _refuse_grammar(self, sequence: Sequence, fault: str) -> None:
         cause = fault.partition("\n")[0]  # the rest repeats the grammar and the output

@@ -28,7 +28,13 @@ class Sequence:
 
         # The rest describes its place on the device, and is set at each admission.
         self.row = -1
+        self.tables: list[list[int]] = []
+        """For each group, a page for each PAGE_SIZE scheduled tokens, or 0 behind its window."""
         self.pages: list[int] = []
+        """The first of those tables."""
+        self.state = 0
+        self.marks: list[int] = []
+        """The positions at which its recurrent state is to be cached, last first."""
         self.scheduled = 0
         """Tokens whose keys and values are stored, or will be by a step in flight."""
         self.published = 0
@@ -43,8 +49,10 @@ class Sequence:
 
     def admission(self) -> Admission:
         request, prompt = self.request, len(self.request.prompt)
-        tokens, pages = self.tokens.tobytes(), self.pages.copy()
-        admission = Admission(self.row, tokens, prompt, self.scheduled, pages, request.sampling)
+        tokens, tables = self.tokens.tobytes(), [table.copy() for table in self.tables]
+        admission = Admission(
+            self.row, tokens, prompt, self.scheduled, tables, request.sampling, self.state
+        )
         if self.guide:
             admission.masked_until = self.limit
         elif request.min_tokens and request.stop_tokens:

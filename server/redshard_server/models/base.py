@@ -48,6 +48,10 @@ class Model(Protocol):
     """The ids that `logits` covers."""
 
     @property
+    def capturable(self) -> bool:
+        """Whether its steps may be captured in graphs."""
+
+    @property
     def weight_bytes(self) -> int: ...
 
     @property

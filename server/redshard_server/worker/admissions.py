@@ -27,8 +27,10 @@ def admit(rows: Rows, admissions: list[Admission]) -> None:
     for admission in admissions:
         row, sampling = admission.row, admission.sampling
         tokens = np.frombuffer(admission.tokens, np.int32)
-        write(rows.index(rows.computed, row), np.array([admission.cached]))
-        write(rows.index(rows.pages, row), np.array(admission.pages))
+        write(rows.index(rows.computed, row), np.array([admission.cached, admission.state]))
+        for group, table in enumerate(admission.tables):
+            start = rows.index(rows.pages, row) + group * rows.pages.stride(1)
+            write(start, np.array(table, np.int32))
         write(rows.index(rows.tokens, row) + admission.cached, tokens[admission.cached :])
         write(rows.index(rows.settings, row), _pack(admission, rows.seen.shape[1]))
         if _penalties(sampling) != (1, 0, 0):

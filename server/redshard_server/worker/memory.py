@@ -1,13 +1,15 @@
 """Sizes the KV pool from the memory that is really free."""
 
 import logging
+from bisect import bisect_right
 from pathlib import Path
 
 import psutil
 import torch
 
 from redshard_kernels.types import PAGE_SIZE
-from redshard_router.engine.plan import Admission, StepPlan
+from redshard_router.engine.plan import Admission, Scoring, StepPlan
+from redshard_router.engine.tables import most_pages
 from redshard_router.messages import Sampling
 from redshard_router.settings import Settings, StartupError
 from redshard_server.worker.graphs import MAX_GRAPH_TOKENS
@@ -39,7 +41,7 @@ def cpu_room(worker: ShardWorker) -> int:
     limit = Path("/sys/fs/cgroup/memory.max")
     if limit.exists() and (text := limit.read_text().strip()).isdigit():
         free = min(free, int(text) - psutil.Process().memory_info().rss)
-    longest = -(-worker.model.config.max_length // PAGE_SIZE) * worker.page_bytes
+    longest = _pages(worker, worker.model.config.max_length) * worker.page_bytes
     return min(free // 2, max(_CPU_BYTES, longest))
 
 
@@ -47,11 +49,13 @@ def fit_pool(worker: ShardWorker, settings: Settings, room: int) -> tuple[int, i
     """The number of pages, and the longest sequence that is then allowed."""
     pages, length = max(0, room // worker.page_bytes), worker.model.config.max_length
     if settings.kv_cache_tokens:
-        asked = -(-settings.kv_cache_tokens // PAGE_SIZE)
+        groups = len(worker.groups.windows)
+        asked = -(-settings.kv_cache_tokens // PAGE_SIZE) * groups
         if asked > pages and worker.device.type == "cuda":
-            raise StartupError(f"--kv-cache-tokens is too large: {pages * PAGE_SIZE} tokens fit")
+            fit = pages // groups * PAGE_SIZE
+            raise StartupError(f"--kv-cache-tokens is too large: {fit} tokens fit")
         pages = asked
-    tokens = pages * PAGE_SIZE
+    tokens = bisect_right(range(1, length + 1), pages, key=lambda n: _pages(worker, n))
     if not tokens:
         raise StartupError(
             "no memory is left for the KV cache; free the device, raise --gpu-memory-utilization, "
@@ -61,13 +65,19 @@ def fit_pool(worker: ShardWorker, settings: Settings, room: int) -> tuple[int, i
         raise StartupError(f"--max-model-len is {length}, but the KV cache holds {tokens} tokens")
     if tokens < length:
         log.warning("The context is cut from %d tokens to the KV cache's %d", length, tokens)
-    return pages, min(length, tokens)
+    return pages, tokens
+
+
+def _pages(worker: ShardWorker, length: int) -> int:
+    return most_pages(worker.groups.kept, PAGE_SIZE, length)
 
 
 def _largest_plan(worker: ShardWorker) -> StepPlan:
-    """Every row at once. Their page tables are still empty, so they all use page 0."""
+    """Every row at once, with every token scored. They all use page 0."""
     rows = list(range(worker.max_rows))
     each, extra = divmod(worker.step_tokens, len(rows))
     counts = [min(each + (row < extra), worker.model.config.max_length - 1) for row in rows]
-    admissions = [Admission(row, bytes(4), 1, 0, [0], Sampling()) for row in rows]
-    return StepPlan(rows, [0] * len(rows), counts, [0] * len(rows), rows, admissions)
+    admissions = [Admission(row, bytes(4), 1, 0, [], Sampling()) for row in rows]
+    plan = StepPlan(rows, [0] * len(rows), counts, [[]], rows, admissions)
+    plan.scorings = [Scoring(0, 0, [0] * worker.step_tokens, 1)] * worker.model.place.last
+    return plan

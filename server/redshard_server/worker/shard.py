@@ -2,17 +2,21 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from redshard_kernels.attention.base import Attention, Ints, Layout, Prepared
+from redshard_kernels.attention.base import Attend, Attention, Ints, Layout, Prepared
 from redshard_kernels.rows import Rows
 from redshard_kernels.types import PAGE_SIZE, Inputs, LayerCache
 from redshard_router.engine.plan import Masks, PendingStep, StepPlan
 from redshard_server.models.base import ForwardBatch, LayerStep, Model
 from redshard_server.worker.admissions import admit
 from redshard_server.worker.graphs import Graphs, padded_sizes
+from redshard_server.worker.groups import Groups
 from redshard_server.worker.head import Head
 from redshard_server.worker.staging import Flight, Staging
 from redshard_server.worker.transfer import to_device
@@ -26,7 +30,9 @@ class ShardWorker:
         self.model, self.attention = model, attention
         self.max_rows, self.step_tokens = max_rows, step_tokens
         self.device = device = model.device
-        self.rows = Rows(max_rows, model.config.max_length, model.config.vocab, device)
+        self.groups = Groups(model.config.windows, model.windows)
+        self._windows, groups = sorted(set(model.windows)), len(self.groups.windows)
+        self.rows = Rows(max_rows, model.config.max_length, model.config.vocab, device, groups)
         self.head = Head(model, self.rows, vocab)
         self.graphs = Graphs()
         self.token_sizes: Sequence[int]
@@ -34,9 +40,10 @@ class ShardWorker:
             padded_sizes(most) if device.type == "cuda" else _cpu_sizes(most)
             for most in (step_tokens, max_rows)
         )
-        self._staging = Staging(64 * (step_tokens + max_rows + 1024), max_rows, device)
-        self._inputs = [self.rows.matrix.new_zeros(step_tokens) for _ in range(3)]
+        self._staging = Staging(128 * (step_tokens + max_rows + 1024), max_rows, device)
+        self._inputs = self.rows.matrix.new_zeros(2 + groups, -(-step_tokens // 16) * 16)
         self.hidden = torch.zeros(step_tokens, model.config.hidden, device=device).to(model.dtype)
+        self._no_picks = np.array([[-1], [0], [-1]], np.int32).repeat(max_rows, axis=1)
         self.allocate_cache(0)
 
     @property
@@ -45,25 +52,33 @@ class ShardWorker:
 
     def allocate_cache(self, pages: int) -> None:
         _, kv_heads, size = self.model.heads
-        shape = (len(self.model.windows), 2, pages + 1, kv_heads, PAGE_SIZE, size)
+        shape = (self.groups.depth, 2, pages + 1, kv_heads, PAGE_SIZE, size)
         self.caches = [LayerCache(*layer) for layer in self.hidden.new_empty(shape)]
 
     @torch.inference_mode()
     def forward(self, plan: StepPlan) -> None:
         tokens = self.token_sizes[bisect_left(self.token_sizes, sum(plan.counts))]
-        columns = np.array([plan.rows, plan.starts, plan.counts, plan.last_pages], np.int32)
-        layout = Layout(columns[0], columns[1], columns[2], tokens, plan.shared)
-        picks, lasts, tops, entries = tables = self._blank_tables(tokens)
-        used, sampled = len(plan.rows), np.array(plan.sampled, np.intp)
-        entries[:used] = columns.T
-        entries[:used, 1], entries[-1, 1] = layout.firsts[:-1], layout.firsts[-1]
-        picks[: len(sampled)] = layout.rows[sampled]
-        lasts[: len(sampled)] = layout.firsts[sampled + 1] - 1
+        rows, starts, counts = np.array([plan.rows, plan.starts, plan.counts], np.int32)
+        layout = Layout(rows, starts, counts, tokens, plan.shared)
+        picks, lasts, tops, entries, pages = tables = self._blank_tables(tokens)
+        used, sampled, firsts = len(rows), np.array(plan.sampled, np.intp), layout.firsts
+        entries[:used, 0], entries[:used, 1], entries[:used, 2] = rows, firsts[:-1], counts
+        entries[-1, 1] = firsts[-1]
+        if plan.pages[0]:
+            begun = (starts + counts - 1) // PAGE_SIZE - (starts - 1) // PAGE_SIZE
+            entries[1:used, 3] = begun[:-1].cumsum()
+            pages[:, : len(plan.pages[0])] = plan.pages
+        picks[: len(sampled)] = rows[sampled]
+        lasts[: len(sampled)] = firsts[1:][sampled] - 1
         tops[: len(plan.tops)] = plan.tops
 
         if plan.admissions:
             admit(self.rows, plan.admissions)
-        self._step = plan, layout, self._forward(tokens, tables, self.attention.prepare(layout))
+        prepared = [
+            self.attention.prepare(replace(layout, window=window) if window else layout)
+            for window in self._windows
+        ]
+        self._step = plan, layout, self._forward(tokens, tables, prepared)
 
     @torch.inference_mode()
     def sample(self, masks: Masks | None) -> PendingStep:
@@ -90,7 +105,8 @@ class ShardWorker:
         """
         seconds = {}
         for tokens in token_counts:
-            for prepared in self.attention.blanks(tokens):
+            blanks = (self.attention.blanks(tokens, window) for window in self._windows)
+            for prepared in zip(*blanks, strict=True):
                 flight = self._forward(tokens, self._blank_tables(tokens), prepared)
                 flight.fetch(StepPlan([], [], [], [], []), [])
                 self._synchronize()  # a capture runs on a stream of its own
@@ -106,29 +122,44 @@ class ShardWorker:
             torch.cuda.current_stream().synchronize()
 
     def _blank_tables(self, tokens: int) -> list[Ints]:
-        """Each pick's row, last token's index and `StepPlan.tops`, and then the step's entries."""
-        picks, lasts, tops = np.full((3, self.max_rows), -1, np.int32)
-        lasts[:] = 0
-        return [picks, lasts, tops, np.zeros((min(tokens, self.max_rows) + 1, 4), np.int32)]
+        """Each pick's row, last token's index and `StepPlan.tops`; the entries; their new pages."""
+        entries = min(tokens, self.max_rows)
+        return [
+            *self._no_picks.copy(),
+            np.zeros((entries + 1, 4), np.int32),
+            np.zeros((len(self.groups.windows), entries + tokens // PAGE_SIZE), np.int32),
+        ]
 
-    def _forward(self, tokens: int, own: list[Ints], prepared: Prepared) -> Flight:
-        tables = own + prepared.tables
+    def _forward(self, tokens: int, own: list[Ints], prepared: Sequence[Prepared]) -> Flight:
+        attention_tables = [table for part in prepared for table in part.tables]
+        tables = own + attention_tables
+        flight = self._staging.send(tables)
 
         def forward() -> None:
-            entries, *attention_tables = self._staging.views(tables)[3:]
-            inputs = Inputs(*(column[:tokens] for column in self._inputs))
-            self.model.ops.gather_inputs(self.rows, entries, inputs)
-            attend = prepared.bind(attention_tables, inputs.positions, self.rows.pages)
-            layers = [
-                LayerStep(inputs, cache, lambda q, _, c=cache, w=window: attend(q, c, w))  # type: ignore[misc]
-                for cache, window in zip(self.caches, self.model.windows, strict=True)
-            ]
-            batch = ForwardBatch(inputs.tokens, inputs.positions, layers)
+            batch = self._gather(tokens, self._staging.views(tables)[3:], prepared)
             self.model.forward(batch, self.hidden[:tokens])
 
-        flight = self._staging.send(tables)
-        self.graphs.run((tokens, *(table.shape for table in prepared.tables)), forward)
+        self.graphs.run((tokens, *(table.shape for table in attention_tables)), forward)
         return flight
+
+    def _gather(
+        self, count: int, tables: list[Tensor], prepared: Sequence[Prepared]
+    ) -> ForwardBatch:
+        (entries, pages), rest = tables[:2], iter(tables[2:])
+        inputs = self._inputs[:, :count]
+        tokens, positions, slots = inputs[0], inputs[1], inputs[2:]
+        self.model.ops.gather_inputs(self.rows, entries, pages, Inputs(tokens, positions, slots))
+        attends: dict[int, Attend] = {}
+        for window, part in zip(self._windows, prepared, strict=True):
+            own = list(islice(rest, len(part.tables)))
+            for group, own_window in enumerate(self.groups.windows):
+                if own_window == window:
+                    attends[group] = part.bind(own, positions, self.rows.pages[:, group])
+        layers = [
+            _layer(Inputs(tokens, positions, slots[group]), self.caches[place], attends[group])
+            for group, place in self.groups.places
+        ]
+        return ForwardBatch(tokens, positions, layers)
 
     def _sample(self, count: int) -> None:
         def sample() -> None:
@@ -139,6 +170,10 @@ class ShardWorker:
             self.head.draw(self.hidden.index_select(0, lasts), picks, tops, drawn, scores)
 
         self.graphs.run(count, sample)
+
+
+def _layer(inputs: Inputs, cache: LayerCache, attend: Attend) -> LayerStep:
+    return LayerStep(inputs, cache, lambda queries, softmax: attend(queries, cache, softmax))
 
 
 def _cpu_sizes(most: int) -> list[int]:

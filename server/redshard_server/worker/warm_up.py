@@ -13,7 +13,7 @@ _ALWAYS_KEPT = 64
 
 def warm_up(worker: ShardWorker, capture: bool) -> None:
     tokens = [size for size in reversed(worker.token_sizes) if size <= MAX_GRAPH_TOKENS]
-    if not capture:
+    if not (capture and worker.model.capturable):
         worker.rehearse(tokens, worker.pick_sizes)
         return
     with worker.graphs.capturing():  # largest first, so that the rest fit in its memory
