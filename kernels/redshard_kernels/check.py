@@ -70,13 +70,14 @@ class Comparison:
         )
 
     def inputs_error(self) -> float:
-        entries = [[2, 0, 1, 200], [0, 1, 600, 201], [3, 601, 5, 202], [0, 0, 0, 0], [0, 606, 0, 0]]
+        entries = [[2, 0, 1, 0], [0, 1, 600, 1], [3, 601, 5, 38], [0, 0, 0, 0], [0, 606, 0, 0]]
 
         def run(ops: TorchOps) -> list[Tensor]:
-            rows = Rows(4, 800, 10, self.device)
+            rows = Rows(4, 800, 10, self.device, groups=2)
             rows.matrix.random_(1, 100, generator=torch.Generator(self.device).manual_seed(0))
-            out = rows.matrix.new_full((3, 640), -1)
-            ops.gather_inputs(rows, rows.matrix.new_tensor(entries), Inputs(*out))
+            rows.computed[:, 0] = rows.matrix.new_tensor([19, 0, 32, 45])
+            out, pages = rows.matrix.new_full((4, 640), -1), 200 + rows.tokens[:2, :45]
+            ops.gather_inputs(rows, out.new_tensor(entries), pages, Inputs(out[0], out[1], out[2:]))
             return [out, rows.matrix]
 
         return _worst(run(self.ops), run(TorchOps()))

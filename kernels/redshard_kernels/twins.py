@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from redshard_kernels import twin_sampling
+from redshard_kernels import twin_inputs, twin_sampling
 from redshard_kernels.linear import Linear, TorchProducts
 from redshard_kernels.rows import Rows
 from redshard_kernels.types import (
@@ -25,23 +25,8 @@ class TorchOps:
     def __init__(self, products: TorchProducts | None = None) -> None:
         self.products = products or TorchProducts()
 
-    def gather_inputs(self, rows: Rows, entries: Tensor, out: Inputs) -> None:
-        """Fills `out` from entries of (row, first token, count, page), and advances those rows.
-
-        The page holds the entry's last token, and may be new to its row. Entries that are not used
-        have a count of 0. Tokens past the last entry are padding, and write to page 0.
-        """
-        own_rows, firsts, counts, pages = entries[entries[:, 2] > 0].unbind(1)
-        starts = rows.computed[own_rows, 0]
-        rows.computed[own_rows, 0] = starts + counts
-        rows.pages[own_rows, (starts + counts - 1) // PAGE_SIZE] = pages
-        row, shift = (column.repeat_interleave(counts) for column in (own_rows, starts - firsts))
-        position = torch.arange(len(row), device=row.device) + shift
-        slot = rows.pages[row, position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE
-        padding = (0, len(out.tokens) - len(row))
-        out.tokens.copy_(F.pad(rows.tokens[row, position], padding))
-        out.positions.copy_(F.pad(position, padding))
-        out.slots.copy_(F.pad(slot, padding))
+    def gather_inputs(self, rows: Rows, entries: Tensor, pages: Tensor, out: Inputs) -> None:
+        twin_inputs.gather_inputs(rows, entries, pages, out)
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         return F.rms_norm(x.to(norm.weight.dtype), x.shape[-1:], norm.weight, norm.eps).to(x.dtype)

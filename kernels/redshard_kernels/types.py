@@ -1,6 +1,5 @@
 """The plain data that kernels and their twins take."""
 
-from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from torch import Tensor
@@ -51,10 +50,6 @@ class Softmax(NamedTuple):
     """Scaled products pass through `cap * tanh(x / cap)`, unless this is 0."""
     sinks: Tensor | None = None
     """For each query head, a score that takes its share of the chances and has no value."""
-
-
-Attend = Callable[[Tensor, LayerCache, int], Tensor]
-"""Causal attention for one step: (queries, cache, window or 0) to (tokens, heads * head size)."""
 
 
 class Inputs(NamedTuple):

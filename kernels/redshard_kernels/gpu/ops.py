@@ -26,12 +26,8 @@ class TritonOps(TorchOps):
         super().__init__(TritonProducts(tuning, launch))
         self.launch = launch
 
-    def gather_inputs(self, rows: Rows, entries: Tensor, out: Inputs) -> None:
-        self.launch(
-            inputs.gather_inputs, (len(entries),), entries, rows.computed, rows.pages, rows.tokens,
-            rows.stride, out.tokens, out.positions, out.slots, len(out.tokens),
-            PAGE=PAGE_SIZE, BLOCK=512,
-        )  # fmt: skip
+    def gather_inputs(self, rows: Rows, entries: Tensor, pages: Tensor, out: Inputs) -> None:
+        inputs.gather(self.launch, rows, entries, pages, out)
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         self._norm(x, norm, out := torch.empty_like(x), add=False)

@@ -22,6 +22,8 @@ _NAMINGS = {
 
 
 class Llama:
+    capturable = True
+
     def __init__(
         self,
         config: ModelConfig,
