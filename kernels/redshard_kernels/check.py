@@ -80,7 +80,7 @@ class Comparison:
             ops.gather_inputs(rows, out.new_tensor(entries), pages, Inputs(out[0], out[1], out[2:]))
             return [out, rows.matrix]
 
-        return _worst(run(self.ops), run(TorchOps()))
+        return worst_error(run(self.ops), run(TorchOps()))
 
     def sampling_error(self) -> float:
         """A greedy row, one with a temperature alone, and one for each filter."""
@@ -99,7 +99,7 @@ class Comparison:
             ops.sample(logits, rows, picks, out)
             return [out, rows.matrix]
 
-        return _worst(run(self.ops), run(TorchOps()))
+        return worst_error(run(self.ops), run(TorchOps()))
 
     def scoring_error(self) -> float:
         logits, top = self._rand(3, _VOCAB, scale=4), 20
@@ -113,7 +113,7 @@ class Comparison:
             pointed = logits.gather(1, ids.long().clamp(0, _VOCAB - 1))
             return [own.view(torch.float32), rank, pointed, best.view(torch.float32)]
 
-        return _worst(run(self.ops), run(TorchOps()))
+        return worst_error(run(self.ops), run(TorchOps()))
 
     def _rand(self, *shape: int, scale: float = 1) -> Tensor:
         return (torch.randn(shape, generator=self._generator) * scale).to(self.device, self.dtype)
@@ -132,10 +132,10 @@ class Comparison:
         )
         expected = [getattr(TorchOps(), operation)(*precise), precise]
         actual = [getattr(self.ops, operation)(*args), args]
-        return _worst(tree_leaves(actual), tree_leaves(expected))
+        return worst_error(tree_leaves(actual), tree_leaves(expected))
 
 
-def _worst(actual: Iterable[object], expected: Iterable[Any]) -> float:
+def worst_error(actual: Iterable[object], expected: Iterable[Any]) -> float:
     """Integers must be equal."""
     errors = []
     for ours, theirs in zip(actual, expected, strict=True):

@@ -7,6 +7,7 @@ from torch import Tensor
 from redshard_kernels import twin_inputs, twin_sampling
 from redshard_kernels.linear import Linear, TorchProducts
 from redshard_kernels.rows import Rows
+from redshard_kernels.twin_sampling import Part
 from redshard_kernels.types import (
     CLAMPED_LIMIT,
     CLAMPED_SLOPE,
@@ -83,12 +84,14 @@ class TorchOps:
     def project_add(self, x: Tensor, linear: Linear, residual: Tensor) -> None:
         self.products.accumulate(x, linear, residual)
 
-    def sample(self, logits: Tensor, rows: Rows, picks: Tensor, out: Tensor) -> None:
+    def sample(
+        self, logits: Tensor, rows: Rows, picks: Tensor, out: Tensor, part: Part | None = None
+    ) -> None:
         """Draws a token into `out` for each row in `picks`, and appends it to that row.
 
         A pick of -1 is padding. Logits that hold NaN or infinity give -1.
         """
-        twin_sampling.sample(logits, rows, picks, out)
+        twin_sampling.sample(logits, rows, picks, out, part)
 
     def score(self, logits: Tensor, tokens: Tensor, tops: Tensor, out: Tensor) -> None:
         """Writes each token's logprob, its rank, the `tops` likeliest ids, and their logprobs.

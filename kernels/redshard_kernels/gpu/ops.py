@@ -12,6 +12,7 @@ from redshard_kernels.gpu.products import TritonProducts
 from redshard_kernels.linear import Linear
 from redshard_kernels.rows import Rows
 from redshard_kernels.tuning import Product, Tuning
+from redshard_kernels.twin_sampling import Part
 from redshard_kernels.twins import TorchOps
 from redshard_kernels.types import PAGE_SIZE, Gate, HeadNorms, Inputs, LayerCache, Norm
 
@@ -98,10 +99,12 @@ class TritonOps(TorchOps):
         else:
             super().project_add(x, linear, residual)
 
-    def sample(self, logits: Tensor, rows: Rows, picks: Tensor, out: Tensor) -> None:
+    def sample(
+        self, logits: Tensor, rows: Rows, picks: Tensor, out: Tensor, part: Part | None = None
+    ) -> None:
         count, vocab = logits.shape
         run = sampling.RUN.value
-        chunks = cdiv(vocab, _CHUNK_RUNS * run)
+        chunks = cdiv(part.widest if part else vocab, _CHUNK_RUNS * run)
         scores, maxima, best = (
             logits.new_empty(count, chunks * width, dtype=torch.float32)
             for width in (_CHUNK_RUNS * run, _CHUNK_RUNS, 1)
@@ -111,8 +114,11 @@ class TritonOps(TorchOps):
         self.launch(
             sampling.score_chunks, (count, chunks), logits, *state, rows.bias, rows.mask,
             rows.stride, scores, maxima, best, best_ids, logits.stride(0),
-            VOCAB=vocab, RUNS=_CHUNK_RUNS,
+            VOCAB=vocab, RUNS=_CHUNK_RUNS, FIRST=part.first if part else 0,
         )  # fmt: skip
+        if part:
+            best, best_ids = part.gather(best), part.gather(best_ids)
+            chunks = best.shape[1]
         self.launch(
             sampling.draw, (count,), *state, rows.tokens, rows.stride, scores, maxima, live, best,
             best_ids, out, CHUNKS=chunks, RUNS=_CHUNK_RUNS, BLOCK_CHUNKS=next_power_of_2(chunks),
