@@ -1,8 +1,11 @@
 """Builds a ready worker from a checkpoint folder."""
 
 import logging
+import os
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
@@ -28,11 +31,26 @@ _STEP_TIMEOUTS = {"cuda": 120, "cpu": 900}
 _CPU_FREE_TOKENS = 128
 
 
-def start_worker(start: Start) -> tuple[ShardWorker, Capacity, Ready]:
+class Post(NamedTuple):
+    """Where a worker runs, and beside which others."""
+
+    device: torch.device
+    place: Place = Place()
+    sharers: int = 1
+    """How many workers share the host's cores and memory."""
+    ask_all: Callable[[Any], list[Any]] = lambda value: [value]
+    """Takes plain data from each of the model's ranks, and gives each the list of it all."""
+
+
+def start_worker(start: Start, post: Post | None = None) -> tuple[ShardWorker, Capacity, Ready]:
     settings = start.settings
     checkpoint = open_model(Path(start.folder), settings)
     config = _limit_length(checkpoint.config, settings)
-    device = choose_device(settings)
+    device, place, sharers, ask_all = post or Post(choose_device(settings))
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if sharers > 1 and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, torch.get_num_threads() // sharers))
     dtype = choose_dtype(settings, config.dtype, device)
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
     log.info("Running on %s in %s", name, str(dtype).removeprefix("torch."))
@@ -43,14 +61,17 @@ def start_worker(start: Start) -> tuple[ShardWorker, Capacity, Ready]:
     sizes = (min(rows, step_tokens), step_tokens, min(config.vocab, start.tokenizer_size))
     load = _load_on_gpu if device.type == "cuda" else _load_on_cpu
     worker, room, free_tokens = load(
-        settings, checkpoint._replace(config=config), dtype, device, Place(), sizes
+        settings, checkpoint._replace(config=config), dtype, device, place, sizes
     )
 
-    pages, max_length = fit_pool(worker, settings, room)
+    pages, max_length = map(min, zip(*ask_all(fit_pool(worker, settings, room)), strict=True))
     worker.allocate_cache(pages)
-    log.info("KV cache: %d tokens, %.1f GiB", pages * PAGE_SIZE, pages * worker.page_bytes / 2**30)
+    kv_tokens = pages // len(worker.groups.windows) * PAGE_SIZE
+    log.info("KV cache: %d tokens, %.1f GiB", kv_tokens, pages * worker.page_bytes / 2**30)
     if device.type == "cuda":
         warm_up(worker, capture=not settings.enforce_eager)
+    # Each rank has timed them for itself, but a collective needs all to pad alike.
+    worker.token_sizes = sorted(set().union(*ask_all(worker.token_sizes)))
     capacity = Capacity(
         rows=worker.max_rows,
         step_tokens=step_tokens,
@@ -59,9 +80,10 @@ def start_worker(start: Start) -> tuple[ShardWorker, Capacity, Ready]:
         page_size=PAGE_SIZE,
         weight_bytes=worker.model.step_bytes,
         page_bytes=worker.page_bytes,
+        windows=worker.groups.kept,
     )
     timeout = _STEP_TIMEOUTS[device.type]
-    return worker, capacity, Ready(max_length, config.vocab, pages * PAGE_SIZE, PAGE_SIZE, timeout)
+    return worker, capacity, Ready(max_length, config.vocab, kv_tokens, PAGE_SIZE, timeout)
 
 
 def _limit_length(config: ModelConfig, settings: Settings) -> ModelConfig:
