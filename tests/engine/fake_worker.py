@@ -99,6 +99,8 @@ class FakeWorker:
                 assert 1 <= self.state[row] <= self.capacity.states
                 assert not start or self.states[self.state[row]] == self.tokens[row][:start]
                 self.states[self.state[row]] = self.tokens[row][: start + count]
+        if self.capacity.stages > 1:
+            assert plan.last_tokens == [self.tokens[r][self.computed[r] - 1] for r in plan.rows]
         for first, stop, length in plan.shared:
             assert length <= min(plan.starts[first:stop])
             assert len({tuple(self.context(row, length)) for row in plan.rows[first:stop]}) == 1

@@ -91,9 +91,19 @@ def test_a_decode_step_reports_the_weights_and_each_held_page_once():
     )
 
 
-@pytest.mark.parametrize("overlap", [True, False])
+@pytest.mark.parametrize("stages", [2, 4])
+def test_a_pipeline_gives_each_stage_an_equal_step(stages):
+    harness = Harness(stages=stages, pages=200)
+    harness.run(*(Request(i, [1, 2, i % VOCAB], max_tokens=30) for i in range(8)))
+    steady = harness.worker.plans[4 * stages : 20 * stages]
+    assert {len(plan.rows) for plan in steady} == {8 // stages}
+    for at in range(len(steady) - stages):
+        assert {row for plan in steady[at : at + stages] for row in plan.rows} == set(range(8))
+
+
+@pytest.mark.parametrize(("overlap", "stages"), [(True, 1), (False, 1), (True, 3)])
 @pytest.mark.parametrize("seed", range(20))
-def test_random_arrivals_aborts_and_preemptions(seed, overlap, monkeypatch):
+def test_random_arrivals_aborts_and_preemptions(seed, overlap, stages, monkeypatch):
     monkeypatch.setattr(states, "MIN_PAGES", 1)
     monkeypatch.setattr(sharing, "MIN_LENGTH", 4)
     monkeypatch.setattr(sharing, "MIN_SAVING", 8)
@@ -103,7 +113,8 @@ def test_random_arrivals_aborts_and_preemptions(seed, overlap, monkeypatch):
     rng = random.Random(seed)
     windows = [(0,), (0,), (0, 9), (0, 0, 3, 14), (0,)][seed % 5]
     pages = most_pages(windows, 4, 94) + rng.randint(0, 16)
-    harness = Harness(overlap, pages=pages, windows=windows, states=7 * (seed % 5 == 4))
+    slots = 7 * (seed % 5 == 4)
+    harness = Harness(overlap, pages=pages, windows=windows, states=slots, stages=stages)
     stems = [rng.choices(range(VOCAB), k=40) for _ in range(2)]
     stems.append(stems[0][:16] + stems[1][:24])
     requests = []
@@ -139,7 +150,7 @@ def test_random_arrivals_aborts_and_preemptions(seed, overlap, monkeypatch):
         assert harness.scores[request.id] == wanted
     assert harness.preemptions and any(harness.cached.values())
     assert "abort" in harness.reasons.values()
-    assert any(plan.shared for plan in harness.worker.plans)
+    assert stages > 1 or any(plan.shared for plan in harness.worker.plans)
     assert (harness.last.running, harness.last.waiting, harness.last.kv_usage) == (0, 0, 0)
 
 

@@ -13,16 +13,17 @@ def step_budget(
     capacity: Capacity, decodes: int, unfinished: list[Sequence], waiting: list[Sequence]
 ) -> int:
     """Decoding leaves the arithmetic units idle, so prompt tokens that ride along cost little.
-    Spreading a prompt over a few steps therefore raises throughput, and evens out streams."""
+    Spreading a prompt over a few steps therefore raises throughput, and evens out streams.
+    With nothing to decode, prompts are spread over a pipeline's stages."""
     most, unit = capacity.step_tokens, capacity.free_tokens
-    if not decodes:
+    if (spread := SPREAD if decodes else capacity.stages) == 1:
         return most
     backlog = sum(s.length - s.scheduled for s in unfinished)
     for sequence in waiting:
-        if backlog >= most * SPREAD:
+        if backlog >= most * spread:
             break
         backlog += sequence.length
-    return min(most, -(-(decodes + -(-backlog // SPREAD)) // unit) * unit)
+    return min(most, -(-(decodes + -(-backlog // spread)) // unit) * unit)
 
 
 def prompt_share(capacity: Capacity, sequence: Sequence) -> int:

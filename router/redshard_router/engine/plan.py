@@ -33,6 +33,8 @@ class Capacity(Struct, frozen=True, kw_only=True):
     weight_bytes: int = 0
     """Of the weights that every step reads."""
     page_bytes: int = 0
+    stages: int = 1
+    """Of a pipeline. Past one, a step's tokens reach later steps only through the scheduler."""
 
 
 class Admission(Struct):
@@ -85,6 +87,8 @@ class StepPlan(Struct):
     """The rows that get a new mask before they are sampled."""
     copies: list[tuple[int, int]] = []
     """From one slot of recurrent state to another, in this order and before the pass."""
+    last_tokens: list[int] = []
+    """Each entry's last token, for a pipeline, whose first stage has not seen it drawn."""
 
 
 class StepResult(Struct):

@@ -68,8 +68,11 @@ class Scheduler:
             return None
         admissions: list[Admission] = []
         counts = {s: 1 for s in active if s.length - s.scheduled == 1}
-        decodes = len(counts)
         unfinished = [s for s in active if s not in counts]
+        if (stages := self.capacity.stages) > 1:  # so that each stage has a step of the same size
+            confirmed = [s for s in counts if s.length == len(s.tokens)]
+            counts = dict.fromkeys(confirmed[: -(-len(counts) // stages)], 1)
+        decodes = len(counts)
         budget = step_budget(self.capacity, decodes, unfinished, self.waiting) - decodes
         cut_short = False
         while budget and (
@@ -90,9 +93,8 @@ class Scheduler:
         return self._lay_out(counts, decodes, admissions) if counts else None
 
     def masks(self) -> Masks:
-        """For the last plan's masked rows. Every earlier step must have been committed."""
-        (step,) = self._in_flight
-        return self.grammars.masks([s.guide for s in step.sampled if s.guide])
+        """For the last plan's masked rows, whose earlier steps must have been committed."""
+        return self.grammars.masks([s.guide for s in self._in_flight[-1].sampled if s.guide])
 
     def commit(self, result: StepResult) -> None:
         """Takes the result of the oldest step in flight."""
@@ -157,6 +159,8 @@ class Scheduler:
                 plan.sampled.append(entry)
                 step.sampled.append(sequence)
         plan.masked = [s.row for s in step.sampled if s.guide]
+        if self.capacity.stages > 1:
+            plan.last_tokens = [s.tokens[s.scheduled - 1] for s in ordered]
         tops = [s.request.logprobs for s in step.sampled]
         if tops.count(None) < len(tops):
             plan.tops = [-1 if top is None else top for top in tops]

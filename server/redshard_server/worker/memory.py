@@ -35,14 +35,14 @@ def gpu_room(worker: ShardWorker, settings: Settings, free_at_start: int, reserv
     return int(min(share, free - 0.02 * total) - in_graphs - _GRAPH_BYTES - reserve)
 
 
-def cpu_room(worker: ShardWorker) -> int:
+def cpu_room(worker: ShardWorker, sharers: int = 1) -> int:
     """Pages cost nothing until they are written, but the prefix cache fills them all in time."""
     free = psutil.virtual_memory().available
     limit = Path("/sys/fs/cgroup/memory.max")
     if limit.exists() and (text := limit.read_text().strip()).isdigit():
         free = min(free, int(text) - psutil.Process().memory_info().rss)
     longest = _pages(worker, worker.model.config.max_length) * worker.page_bytes
-    return min(free // 2, max(_CPU_BYTES, longest))
+    return min(free // 2 // sharers, max(_CPU_BYTES // sharers, longest))
 
 
 def fit_pool(worker: ShardWorker, settings: Settings, room: int) -> tuple[int, int]:

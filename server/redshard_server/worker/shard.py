@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, product
 
 import numpy as np
 import torch
@@ -81,14 +81,15 @@ class ShardWorker:
         self._step = plan, layout, self._forward(tokens, tables, prepared)
 
     @torch.inference_mode()
-    def sample(self, masks: Masks | None) -> PendingStep:
+    def sample(self, masks: Masks | None, gather: bool = True) -> PendingStep:
+        """`gather` is one of `Head.routes`."""
         plan, layout, flight = self._step
         if masks is not None:
             words = min(masks.shape[1], self.rows.mask.shape[1])
             masked = to_device(np.array(plan.masked), self.device)
             self.rows.mask[masked, :words] = to_device(masks, self.device)[:, :words]
         if plan.sampled:
-            self._sample(self.pick_sizes[bisect_left(self.pick_sizes, len(plan.sampled))])
+            self._sample(self.pick_sizes[bisect_left(self.pick_sizes, len(plan.sampled))], gather)
         prompt_scores = []
         for part in plan.scorings:
             hidden = self.hidden[layout.firsts[part.entry] + part.skip :]
@@ -112,8 +113,8 @@ class ShardWorker:
                 self._synchronize()  # a capture runs on a stream of its own
                 seconds[tokens] = flight.result().seconds
         self._staging.send(self._blank_tables(1))
-        for count in pick_counts:
-            self._sample(count)
+        for count, gather in product(pick_counts, self.head.routes):
+            self._sample(count, gather)
         self._synchronize()
         return seconds
 
@@ -161,15 +162,15 @@ class ShardWorker:
         ]
         return ForwardBatch(tokens, positions, layers)
 
-    def _sample(self, count: int) -> None:
+    def _sample(self, count: int, gather: bool) -> None:
         def sample() -> None:
             # These tables are sent first, so they have the same addresses in every step.
             tables = self._staging.views(self._blank_tables(1)[:3])
             picks, lasts, tops = (table[:count] for table in tables)
             drawn, scores = self._staging.drawn[:count], self._staging.scores[:count]
-            self.head.draw(self.hidden.index_select(0, lasts), picks, tops, drawn, scores)
+            self.head.draw(self.hidden.index_select(0, lasts), picks, tops, drawn, scores, gather)
 
-        self.graphs.run(count, sample)
+        self.graphs.run((count, gather), sample)
 
 
 def _layer(inputs: Inputs, cache: LayerCache, attend: Attend) -> LayerStep:
