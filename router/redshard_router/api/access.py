@@ -9,6 +9,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from redshard_router.api.types import ApiError
+
 OPEN_ROUTES = frozenset(
     {
         ("GET", "/"),
@@ -61,11 +63,22 @@ class KeyCheck:
         )
 
 
-class ConcurrencyLimit:
-    """Turns a generating request away while `limit` others are open, queued ones included."""
+class LoadCheck:
+    """Turns a generating request away while the queue is full, or while `limit` others are open.
 
-    def __init__(self, app: ASGIApp, limit: int, paths: Collection[str], refuse: Refuse) -> None:
+    Under overload most requests end here, at a fraction of what it costs to parse one.
+    """
+
+    def __init__(
+        self,
+        app: ASGIApp,
+        check_room: Callable[[], None],
+        limit: int | None,
+        paths: Collection[str],
+        refuse: Refuse,
+    ) -> None:
         self._app = app
+        self._check_room = check_room
         self._limit = limit
         self._paths = paths
         self._refuse = refuse
@@ -74,16 +87,25 @@ class ConcurrencyLimit:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["method"] != "POST" or route_path(scope) not in self._paths:
             await self._app(scope, receive, send)
-        elif self._open >= self._limit:
-            message = f"the server is at its limit of {self._limit} concurrent requests"
-            error = HTTPException(429, message)
+            return
+        try:
+            self._check_room()
+            if self._open == self._limit:
+                why = f"the server is at its limit of {self._limit} concurrent requests"
+                raise ApiError(429, why)
+        except ApiError as error:
             await (await self._refuse(Request(scope), error))(scope, receive, send)
-        else:
-            self._open += 1
-            try:
-                await self._app(scope, receive, send)
-            finally:
-                self._open -= 1
+            return
+        self._open += 1
+        try:
+            await self._app(scope, receive, send)
+        finally:
+            self._open -= 1
+
+
+# Until the application uses `LoadCheck`.
+def ConcurrencyLimit(app: ASGIApp, limit: int, paths: Collection[str], refuse: Refuse) -> ASGIApp:
+    return LoadCheck(app, lambda: None, limit, paths, refuse)
 
 
 def _offered_keys(scope: Scope) -> Iterator[bytes]:

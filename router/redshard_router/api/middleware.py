@@ -7,6 +7,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 ARRIVED = "redshard.arrived"
 """The scope's key for the time of arrival, by `time.monotonic`."""
+MARKS = "redshard.marks"
+"""Its key for the count of marks in the body, once that has been read."""
 
 MAX_MARKS = 1 << 20
 """Parsing holds up every stream, for a time that follows a body's values more than its bytes.
@@ -24,17 +26,17 @@ class Intake:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope[ARRIVED] = time.monotonic()
-        size = marks = 0
+        size = scope[MARKS] = 0
 
         async def receive_capped() -> Message:
-            nonlocal size, marks
+            nonlocal size
             message = await receive()
             body = message.get("body", b"")
             size += len(body)
-            marks += len(body) - len(body.translate(None, _MARKS))
+            scope[MARKS] += len(body) - len(body.translate(None, _MARKS))
             if size > self._max_bytes:
                 raise HTTPException(413, f"the request body is over {self._max_bytes} bytes")
-            if marks > self._max_marks:
+            if scope[MARKS] > self._max_marks:
                 many = f"{self._max_marks} commas, colons and opening brackets"
                 raise HTTPException(413, f"the request body has over {many}; split the request")
             return message
