@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from redshard_kernels import twin_inputs, twin_sampling
+from redshard_kernels.experts import TorchExperts
 from redshard_kernels.linear import Linear, TorchProducts
 from redshard_kernels.rows import Rows
 from redshard_kernels.twin_sampling import Part
@@ -25,6 +26,7 @@ class TorchOps:
 
     def __init__(self, products: TorchProducts | None = None) -> None:
         self.products = products or TorchProducts()
+        self.experts = TorchExperts(self)
 
     def gather_inputs(self, rows: Rows, entries: Tensor, pages: Tensor, out: Inputs) -> None:
         twin_inputs.gather_inputs(rows, entries, pages, out)

@@ -50,6 +50,16 @@ FAMILIES = {
             "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e4},
         },
     },
+    "mixtral": {"model_type": "mixtral", "num_local_experts": 4},
+    "qwen3-moe": {
+        "model_type": "qwen3_moe", "head_dim": 32, "num_experts": 6, "num_experts_per_tok": 3,
+        "moe_intermediate_size": 32, "mlp_only_layers": [0],
+    },
+    "gpt-oss": {
+        "model_type": "gpt_oss", "head_dim": 16, "sliding_window": 24, "num_local_experts": 5,
+        "num_experts_per_tok": 2,
+        "rope_parameters": YARN | {"truncate": False, "original_max_position_embeddings": 128},
+    },
 }  # fmt: skip
 
 

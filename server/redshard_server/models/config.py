@@ -6,12 +6,13 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from redshard_kernels.types import Gate, Heads
+from redshard_kernels.types import CLAMPED_LIMIT, CLAMPED_SLOPE, Gate, Heads
 from redshard_router.settings import StartupError
 from redshard_server.models.families import (
     FULL,
     SLIDING,
     ConfigFile,
+    Experts,
     Family,
     Unsupported,
     family_of,
@@ -50,6 +51,10 @@ class ModelConfig:
     gate: Gate = "silu"
     query_scale: float | None = None
     cap: float = 0.0
+    sinks: bool = False
+    experts: Experts | None = None
+    oss_experts: bool = False
+    """They are stored as gpt-oss stores them: transposed, with gate and up interleaved."""
     qkv_bias: bool = False
     out_bias: bool = False
     mlp_bias: bool = False
@@ -87,6 +92,9 @@ def parse_config(raw: dict[str, Any], source: object, family: Family | None = No
             raise Unsupported(f"{source}: {name} is not supported")
     if (activation := file.hidden_activation or file.hidden_act) not in _GATES:
         raise Unsupported(f"{source}: hidden_act {activation!r} is not supported")
+    for name, usual in (("swiglu_limit", CLAMPED_LIMIT), ("swiglu_alpha", CLAMPED_SLOPE)):
+        if getattr(file, name) not in (None, usual):
+            raise Unsupported(f"{source}: a {name} other than {usual} is not supported")
 
     rope, length = read_rope(file, FULL), file.max_position_embeddings
     if rope["rope_type"] == "yarn":  # Qwen's advice is to add this and leave the length alone
@@ -113,6 +121,7 @@ def parse_config(raw: dict[str, Any], source: object, family: Family | None = No
         local_rope=read_rope(file, SLIDING) if file.rope_local_base_freq else None,
         query_scale=file.query_pre_attn_scalar and file.query_pre_attn_scalar**-0.5,
         cap=file.attn_logit_softcapping or 0.0,
+        experts=file.experts,
         out_bias=file.attention_bias,
         mlp_bias=file.mlp_bias,
         **fields,

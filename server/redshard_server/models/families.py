@@ -54,7 +54,47 @@ FAMILIES = {
     "qwen3": Family(_QWEN | {"head_dim": 128}, {"mlp_bias": False}, {"head_norms": True}),
     "gemma3_text": _GEMMA3,
     "gemma3": _GEMMA3,
-}
+    "mixtral": Family(
+        {
+            "max_position_embeddings": 131072, "rms_norm_eps": 1e-5, "rope_theta": 1e6,
+            "num_key_value_heads": 8, "num_experts": 8, "num_experts_per_tok": 2,
+        },
+        _UNBIASED,
+        {},
+    ),
+    "qwen3_moe": Family(
+        _QWEN | {
+            "num_key_value_heads": 4, "num_experts": 128, "num_experts_per_tok": 8,
+            "moe_intermediate_size": 768, "norm_topk_prob": False,
+        },
+        {"mlp_bias": False, "max_window_layers": 0},
+        {"head_norms": True},
+    ),
+    "gpt_oss": Family(
+        {
+            "max_position_embeddings": 131072, "rms_norm_eps": 1e-5, "rope_theta": 150000.0,
+            "rope_parameters": {
+                "rope_type": "yarn", "factor": 32.0, "truncate": False,
+                "original_max_position_embeddings": 4096,
+            },
+            "num_key_value_heads": 8, "head_dim": 64, "attention_bias": True,
+            "sliding_window": 128, "sliding_window_pattern": 2,
+            "num_experts": 128, "num_experts_per_tok": 4,
+            "torch_dtype": "bfloat16",  # the published files name none
+        },
+        {"mlp_bias": True},
+        {"gate": "clamped", "sinks": True, "plain_softmax": False, "oss_experts": True},
+    ),
+}  # fmt: skip
+
+
+class Experts(NamedTuple):
+    total: int
+    chosen: int
+    inner: int
+    normalised: bool
+    layers: frozenset[int]
+    """The others are dense."""
 
 
 class ConfigFile(msgspec.Struct, kw_only=True):
@@ -88,10 +128,21 @@ class ConfigFile(msgspec.Struct, kw_only=True):
     max_window_layers: int = 0
     sliding_window_pattern: _Size | None = None
     layer_types: list[str] | None = None
+    num_experts: int = 0
+    num_local_experts: int | None = None
+    num_experts_per_tok: _Size = 1
+    moe_intermediate_size: _Size | None = None
+    norm_topk_prob: bool = True
+    decoder_sparse_step: _Size = 1
+    mlp_only_layers: list[int] | None = None
+    swiglu_limit: float | None = None
+    swiglu_alpha: float | None = None
 
     def __post_init__(self) -> None:
         if self.layer_types and len(self.layer_types) != self.num_hidden_layers:
             raise ValueError("layer_types does not have num_hidden_layers entries")
+        if self.experts and self.experts.chosen > self.experts.total:
+            raise ValueError("num_experts_per_tok is more than the number of experts")
 
     @property
     def heads(self) -> tuple[int, int, int]:
@@ -110,6 +161,20 @@ class ConfigFile(msgspec.Struct, kw_only=True):
     def windows(self) -> tuple[int, ...]:
         window = (self.sliding_window or 0) * self.use_sliding_window
         return tuple(window * (kind == SLIDING) for kind in self.kinds)
+
+    @property
+    def experts(self) -> Experts | None:
+        if not self.num_experts:
+            return None
+        step = self.decoder_sparse_step
+        return Experts(
+            self.num_local_experts or self.num_experts,
+            self.num_experts_per_tok,
+            self.moe_intermediate_size or self.intermediate_size,
+            self.norm_topk_prob,
+            frozenset(range(step - 1, self.num_hidden_layers, step))
+            - {*(self.mlp_only_layers or ())},
+        )
 
 
 def family_of(raw: dict[str, Any], source: object) -> Family:

@@ -85,7 +85,8 @@ class SelfAttention(Part):
         self.scope, self.slot = scope, scope.attends(config.windows[index])
         local, size = scope.local_rope, config.heads.size
         self.rope = local if local is not None and config.kinds[index] == SLIDING else scope.rope
-        q, kv = (span.times(size) for span in scope.place.head_spans(config.heads))
+        own = scope.place.head_spans(config.heads)
+        q, kv = (span.times(size) for span in own)
         qkv: Parts = [(f"{name}.{n}_proj", s) for n, s in zip("qkv", (q, kv, kv), strict=True)]
         if config.stacked:
             qkv = _stacked(f"{name}.qkv_proj", qkv)
@@ -97,7 +98,8 @@ class SelfAttention(Part):
             if config.head_norms
             else None
         )
-        self.softmax = Softmax(config.query_scale, config.cap)
+        sinks = weights.tensor([(f"{name}.sinks", own[0])]) if config.sinks else None
+        self.softmax = Softmax(config.query_scale, config.cap, sinks)
         self.out = weights.linear([(f"{name}.o_proj", scope.hidden)], q, config.out_bias)
         self.after = scope.norm(f"{layer}.post_attention_layernorm") if config.sandwich else None
 

@@ -10,7 +10,8 @@ from redshard_kernels.twins import TorchOps
 from redshard_router.settings import StartupError
 from redshard_server.models.base import ForwardBatch
 from redshard_server.models.config import ModelConfig
-from redshard_server.models.layers import FeedForward, Part, Scope, SelfAttention
+from redshard_server.models.experts import feed_forward
+from redshard_server.models.layers import Part, Scope, SelfAttention
 from redshard_server.models.place import Place
 from redshard_server.models.weights import Weights
 
@@ -38,12 +39,13 @@ class Llama:
         self.dtype, self.device = weights.dtype, weights.device
         self.heads, self.vocabulary = place.heads(config.heads), place.share(config.vocab)
         self.scope = scope = Scope(config, weights, ops, place)
-        found = (pair for pair in _NAMINGS.items() if f"{pair[0]}.norm.weight" in weights.stored)
+        found = (pair for pair in _NAMINGS.items() if weights.has(f"{pair[0]}.norm.weight"))
         body, head = next(found, ("model", "lm_head"))
+        weights.ignore(*(f"{outer}{name}." for name in config.unused for outer in ("", "model.")))
         self.parts = [
             part(scope, f"{body}.layers.{index}", index)
             for index in place.layers(len(config.windows))
-            for part in (mixer, FeedForward)
+            for part in (mixer, feed_forward)
         ]
         self.windows = tuple(scope.windows)
 
