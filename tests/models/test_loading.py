@@ -29,8 +29,8 @@ def edit_weights(folder, changes):
     save_file({k: v for k, v in weights.items() if v is not None}, folder / "model.safetensors")
 
 
-def serves(folder, model):
-    engine = Engine(folder, device="cpu")
+def serves(folder, model, **settings):
+    engine = Engine(folder, device="cpu", **settings)
     return engine.run([Request(0, PROMPT, 8)]) == [greedy(model, PROMPT, 8)]
 
 
@@ -75,6 +75,8 @@ def test_only_the_listed_shards_are_read_and_a_missing_one_is_named(model, tmp_p
     shard = sorted(tmp_path.glob("model-*"))[1]
     shard.write_bytes(shard.read_bytes()[:-9])
     assert f"{shard.name} is damaged or incomplete" in refusal(tmp_path)
+    shard.write_text("version https://git-lfs.example/spec/v1\nsize 9\n")
+    assert f"{shard.name} is a Git LFS pointer" in refusal(tmp_path)
     shard.unlink()
     assert f"lacks {shard.name}" in refusal(tmp_path)
 

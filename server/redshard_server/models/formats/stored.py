@@ -1,5 +1,6 @@
 """A checkpoint's tensors, mapped but not read, and which of them a model has claimed."""
 
+import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from redshard_router.settings import StartupError
 from redshard_server.models.config import read_json
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_LFS = b"version https://git-lfs"
 
 
 class _Index(msgspec.Struct):
@@ -21,7 +23,7 @@ class _Index(msgspec.Struct):
 def open_checkpoint(folder: Path, optional: bool = False) -> dict[str, Tensor]:
     """Views of the mapped files. If they are `optional`, a missing file gives no tensors."""
     index, listed = folder / "model.safetensors.index.json", {}
-    if index.exists():
+    if os.path.lexists(index):
         listed = read_json(index, _Index).weight_map
     names = sorted(set(listed.values())) or ["model.safetensors"]
     if missing := [name for name in names if not (folder / name).is_file()]:
@@ -30,13 +32,22 @@ def open_checkpoint(folder: Path, optional: bool = False) -> dict[str, Tensor]:
         raise StartupError(f"{folder} lacks {some(missing)}")
     tensors: dict[str, Tensor] = {}
     for name in names:
-        try:
-            file = safe_open(folder / name, "pt")
-            keys = [key for key in list(file.keys()) if listed.get(key, name) == name]
-            tensors |= {key: file.get_tensor(key) for key in keys}
-        except (SafetensorError, OSError) as error:
-            raise StartupError(f"{folder / name} is damaged or incomplete: {error}") from error
+        held = _map(folder / name)
+        tensors |= {key: held[key] for key in held if listed.get(key, name) == name}
     return tensors
+
+
+def _map(path: Path) -> dict[str, Tensor]:
+    try:
+        with path.open("rb") as raw:  # safetensors words every failure to open as "No such file"
+            if raw.read(len(_LFS)) == _LFS:
+                raise StartupError(f"{path} is a Git LFS pointer; run `git lfs pull` there")
+        file = safe_open(path, "pt")
+        return {key: file.get_tensor(key) for key in list(file.keys())}
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror or error}") from error
+    except SafetensorError as error:
+        raise StartupError(f"{path} is damaged or incomplete: {error}") from error
 
 
 class Stored(dict[str, Tensor]):
