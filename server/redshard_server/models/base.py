@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from redshard_kernels.delta.types import Recurrence
 from redshard_kernels.twins import TorchOps
 from redshard_kernels.types import Heads, Inputs, LayerCache, Softmax
 from redshard_server.models.config import ModelConfig
@@ -30,6 +31,7 @@ class ForwardBatch:
     positions: Tensor
     layers: list[LayerStep]
     """One for each of `Model.windows`."""
+    recurrence: Recurrence | None = None
 
 
 class Model(Protocol):
@@ -46,6 +48,10 @@ class Model(Protocol):
     """Of this stage's attention layers."""
     vocabulary: Span
     """The ids that `logits` covers."""
+
+    @property
+    def state_floats(self) -> int:
+        """The recurrent state that this rank keeps for each sequence."""
 
     @property
     def capturable(self) -> bool:

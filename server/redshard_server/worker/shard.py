@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from redshard_kernels.attention.base import Attend, Attention, Ints, Layout, Prepared
+from redshard_kernels.delta.types import Recurrence
 from redshard_kernels.rows import Rows
 from redshard_kernels.types import PAGE_SIZE, Inputs, LayerCache
 from redshard_router.engine.plan import Masks, PendingStep, StepPlan
@@ -50,7 +51,8 @@ class ShardWorker:
     def page_bytes(self) -> int:
         return sum(half[0].nbytes for cache in self.caches for half in cache)
 
-    def allocate_cache(self, pages: int) -> None:
+    def allocate_cache(self, pages: int, states: int = 0) -> None:
+        self.states = torch.empty(states + 1, self.model.state_floats, device=self.device)
         _, kv_heads, size = self.model.heads
         shape = (self.groups.depth, 2, pages + 1, kv_heads, PAGE_SIZE, size)
         self.caches = [LayerCache(*layer) for layer in self.hidden.new_empty(shape)]
@@ -74,6 +76,8 @@ class ShardWorker:
 
         if plan.admissions:
             admit(self.rows, plan.admissions)
+        for source, target in plan.copies:
+            self.states[target] = self.states[source]
         prepared = [
             self.attention.prepare(replace(layout, window=window) if window else layout)
             for window in self._windows
@@ -160,7 +164,8 @@ class ShardWorker:
             _layer(Inputs(tokens, positions, slots[group]), self.caches[place], attends[group])
             for group, place in self.groups.places
         ]
-        return ForwardBatch(tokens, positions, layers)
+        recurrence = Recurrence(entries, positions, self.rows.state, self.states)
+        return ForwardBatch(tokens, positions, layers, recurrence)
 
     def _sample(self, count: int, gather: bool) -> None:
         def sample() -> None:
