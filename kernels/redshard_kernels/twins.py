@@ -5,6 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from redshard_kernels import twin_inputs, twin_sampling
+from redshard_kernels.delta import twin as twin_delta
+from redshard_kernels.delta.types import DeltaWeights, Recurrence
 from redshard_kernels.experts import TorchExperts
 from redshard_kernels.linear import Linear, TorchProducts
 from redshard_kernels.rows import Rows
@@ -85,6 +87,11 @@ class TorchOps:
 
     def project_add(self, x: Tensor, linear: Linear, residual: Tensor) -> None:
         self.products.accumulate(x, linear, residual)
+
+    def delta_net(
+        self, projected: Tensor, controls: Tensor, weights: DeltaWeights, step: Recurrence
+    ) -> Tensor:
+        return twin_delta.delta_net(projected, controls, weights, step)
 
     def sample(
         self, logits: Tensor, rows: Rows, picks: Tensor, out: Tensor, part: Part | None = None

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from redshard_kernels.gpu import inputs, pointwise, sampling, scoring
+from redshard_kernels.delta.types import DeltaWeights, Recurrence
+from redshard_kernels.gpu import delta, inputs, pointwise, sampling, scoring
 from redshard_kernels.gpu.launcher import Launcher
 from redshard_kernels.gpu.products import TritonProducts
 from redshard_kernels.linear import Linear
@@ -98,6 +99,11 @@ class TritonOps(TorchOps):
             self._fused(product, x, None, linear, residual, THEN="add")
         else:
             super().project_add(x, linear, residual)
+
+    def delta_net(
+        self, projected: Tensor, controls: Tensor, weights: DeltaWeights, step: Recurrence
+    ) -> Tensor:
+        return delta.delta_net(self.launch, projected, controls, weights, step)
 
     def sample(
         self, logits: Tensor, rows: Rows, picks: Tensor, out: Tensor, part: Part | None = None

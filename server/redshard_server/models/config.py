@@ -6,10 +6,12 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from redshard_kernels.delta.types import DeltaShape
 from redshard_kernels.types import CLAMPED_LIMIT, CLAMPED_SLOPE, Gate, Heads
 from redshard_router.settings import StartupError
 from redshard_server.models.families import (
     FULL,
+    LINEAR,
     SLIDING,
     ConfigFile,
     Experts,
@@ -59,6 +61,10 @@ class ModelConfig:
     out_bias: bool = False
     mlp_bias: bool = False
     head_norms: bool = False
+    gated_attention: bool = False
+    """Each head's rows of the query matrix are followed by a gate on that head's output."""
+    delta: DeltaShape | None = None
+    """Of the layers that have a Gated DeltaNet in place of attention."""
     sandwich: bool = False
     """What a layer adds to the residual stream is normed too."""
     gain_offset: float = 0.0
@@ -118,6 +124,7 @@ def parse_config(raw: dict[str, Any], source: object, family: Family | None = No
         tied=file.tie_word_embeddings,
         dtype=_dtype(file, family),
         kinds=file.kinds,
+        delta=_delta(file) if LINEAR in file.kinds else None,
         local_rope=read_rope(file, SLIDING) if file.rope_local_base_freq else None,
         query_scale=file.query_pre_attn_scalar and file.query_pre_attn_scalar**-0.5,
         cap=file.attn_logit_softcapping or 0.0,
@@ -126,6 +133,12 @@ def parse_config(raw: dict[str, Any], source: object, family: Family | None = No
         mlp_bias=file.mlp_bias,
         **fields,
     )
+
+
+def _delta(file: ConfigFile) -> DeltaShape:
+    heads = file.linear_num_key_heads, file.linear_num_value_heads
+    sizes = file.linear_key_head_dim, file.linear_value_head_dim
+    return DeltaShape(*heads, *sizes, file.linear_conv_kernel_dim)
 
 
 def _dtype(file: ConfigFile, family: Family) -> str | None:

@@ -6,7 +6,7 @@ import msgspec
 
 from redshard_router.settings import StartupError
 
-SLIDING, FULL = "sliding_attention", "full_attention"
+SLIDING, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
 _Size = Annotated[int, msgspec.Meta(gt=0)]
 
 
@@ -42,6 +42,17 @@ _GEMMA3 = Family(
         "overflows_float16": True, "unused": ("vision_tower", "multi_modal_projector"),
     },
 )  # fmt: skip
+_QWEN3_5 = Family(
+    {
+        "max_position_embeddings": 32768, "head_dim": 256, "partial_rotary_factor": 0.25,
+        "full_attention_interval": 4,
+    },
+    {"mlp_bias": False, "sliding_window": None},
+    {
+        "head_norms": True, "gain_offset": 1.0, "partial_rotary": True, "gated_attention": True,
+        "unused": ("visual", "mtp"),
+    },
+)  # fmt: skip
 FAMILIES = {
     "llama": Family({"max_position_embeddings": 2048}, {"sliding_window": None}, {}),
     "mistral": Family({"max_position_embeddings": 131072, "sliding_window": 4096}, _UNBIASED, {}),
@@ -52,6 +63,8 @@ FAMILIES = {
     ),
     "qwen2": Family(_QWEN, _UNBIASED, {"qkv_bias": True}),
     "qwen3": Family(_QWEN | {"head_dim": 128}, {"mlp_bias": False}, {"head_norms": True}),
+    "qwen3_5_text": _QWEN3_5,
+    "qwen3_5": _QWEN3_5,
     "gemma3_text": _GEMMA3,
     "gemma3": _GEMMA3,
     "mixtral": Family(
@@ -127,6 +140,7 @@ class ConfigFile(msgspec.Struct, kw_only=True):
     use_sliding_window: bool = True
     max_window_layers: int = 0
     sliding_window_pattern: _Size | None = None
+    full_attention_interval: _Size | None = None
     layer_types: list[str] | None = None
     num_experts: int = 0
     num_local_experts: int | None = None
@@ -137,6 +151,11 @@ class ConfigFile(msgspec.Struct, kw_only=True):
     mlp_only_layers: list[int] | None = None
     swiglu_limit: float | None = None
     swiglu_alpha: float | None = None
+    linear_num_key_heads: _Size = 16
+    linear_num_value_heads: _Size = 32
+    linear_key_head_dim: _Size = 128
+    linear_value_head_dim: _Size = 128
+    linear_conv_kernel_dim: Annotated[int, msgspec.Meta(ge=2, le=5)] = 4
 
     def __post_init__(self) -> None:
         if self.layer_types and len(self.layer_types) != self.num_hidden_layers:
@@ -154,8 +173,10 @@ class ConfigFile(msgspec.Struct, kw_only=True):
     def kinds(self) -> tuple[str, ...]:
         """`layer_types`, which older files imply."""
         layers, period = range(self.num_hidden_layers), self.sliding_window_pattern
-        slides = ((n + 1) % period if period else n >= self.max_window_layers for n in layers)
-        return tuple(self.layer_types or (SLIDING if sliding else FULL for sliding in slides))
+        other = LINEAR if self.full_attention_interval else SLIDING
+        period = period or self.full_attention_interval
+        others = ((n + 1) % period if period else n >= self.max_window_layers for n in layers)
+        return tuple(self.layer_types or (other if is_other else FULL for is_other in others))
 
     @property
     def windows(self) -> tuple[int, ...]:

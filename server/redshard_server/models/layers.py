@@ -25,12 +25,18 @@ class Scope:
         self.rope = self._table(config.rope)
         self.local_rope = self._table(config.local_rope) if config.local_rope else None
         self.windows: list[int] = []
+        self.state_floats = 0
         self._offset_gains: list[Tensor] = []
 
     def attends(self, window: int) -> int:
         """Declares an attention layer, and returns its index in `ForwardBatch.layers`."""
         self.windows.append(window)
         return len(self.windows) - 1
+
+    def remembers(self, floats: int) -> slice:
+        """Declares a recurrent layer, and returns its part of each state."""
+        self.state_floats += floats
+        return slice(self.state_floats - floats, self.state_floats)
 
     def norm(self, name: str, size: int | None = None) -> Norm:
         size, eps = size or self.config.hidden, self.config.eps
@@ -89,7 +95,13 @@ class SelfAttention(Part):
         q, kv = (span.times(size) for span in own)
         qkv: Parts = [(f"{name}.{n}_proj", s) for n, s in zip("qkv", (q, kv, kv), strict=True)]
         if config.stacked:
-            qkv = _stacked(f"{name}.qkv_proj", qkv)
+            qkv = stacked(f"{name}.qkv_proj", qkv)
+        self.gate = None
+        if config.gated_attention:
+            firsts = range(2 * q.start, 2 * q.stop, size)
+            rows = [(f"{name}.q_proj", Span(2 * q.whole, at, at + size)) for at in firsts]
+            self.gate = weights.linear(rows[1::2], scope.hidden, config.qkv_bias)
+            qkv = [*rows[::2], *qkv[1:]]
 
         self.norm = scope.norm(f"{layer}.input_layernorm")
         self.qkv = weights.linear(qkv, scope.hidden, config.qkv_bias)
@@ -108,7 +120,10 @@ class SelfAttention(Part):
         queries = self.scope.ops.project_qkv(
             x, self.norm, self.qkv, self.head_norms, self.rope, inputs, cache
         )
-        self.scope.add(attend(queries, self.softmax), self.out, x, self.after)
+        y = attend(queries, self.softmax)
+        if self.gate:
+            y *= self.scope.ops.project(x, self.norm, self.gate).sigmoid_()
+        self.scope.add(y, self.out, x, self.after)
 
 
 class FeedForward(Part):
@@ -117,7 +132,7 @@ class FeedForward(Part):
         self.scope, inner = scope, scope.place.share(config.mlp, weights.unit)
         gate_up: Parts = [(f"{name}.gate_proj", inner), (f"{name}.up_proj", inner)]
         if config.stacked:
-            gate_up = _stacked(f"{name}.gate_up_proj", gate_up)
+            gate_up = stacked(f"{name}.gate_up_proj", gate_up)
 
         before = "pre_feedforward" if config.sandwich else "post_attention"
         self.norm = scope.norm(f"{layer}.{before}_layernorm")
@@ -130,7 +145,7 @@ class FeedForward(Part):
         self.scope.add(gated, self.down, x, self.after)
 
 
-def _stacked(name: str, parts: Parts) -> Parts:
+def stacked(name: str, parts: Parts) -> Parts:
     """The same parts, where the checkpoint holds them all in one matrix."""
     wholes = [span.whole for _, span in parts]
     return [(name, s.within(sum(wholes), sum(wholes[:at]))) for at, (_, s) in enumerate(parts)]

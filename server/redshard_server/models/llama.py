@@ -1,7 +1,5 @@
 """The decoder of Llama, which every native family varies: an embedding, layers, and a head."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
@@ -10,8 +8,10 @@ from redshard_kernels.twins import TorchOps
 from redshard_router.settings import StartupError
 from redshard_server.models.base import ForwardBatch
 from redshard_server.models.config import ModelConfig
+from redshard_server.models.delta_net import DeltaNet
 from redshard_server.models.experts import feed_forward
-from redshard_server.models.layers import Part, Scope, SelfAttention
+from redshard_server.models.families import LINEAR
+from redshard_server.models.layers import Scope, SelfAttention
 from redshard_server.models.place import Place
 from redshard_server.models.weights import Weights
 
@@ -25,14 +25,7 @@ _NAMINGS = {
 class Llama:
     capturable = True
 
-    def __init__(
-        self,
-        config: ModelConfig,
-        weights: Weights,
-        ops: TorchOps,
-        place: Place,
-        mixer: Callable[[Scope, str, int], Part] = SelfAttention,
-    ) -> None:
+    def __init__(self, config: ModelConfig, weights: Weights, ops: TorchOps, place: Place) -> None:
         if config.overflows_float16 and weights.dtype == torch.float16:
             raise StartupError("this model's activations overflow float16; use --dtype bfloat16")
         self.config, self.weights, self.ops, self.place = config, weights, ops, place
@@ -42,12 +35,13 @@ class Llama:
         found = (pair for pair in _NAMINGS.items() if weights.has(f"{pair[0]}.norm.weight"))
         body, head = next(found, ("model", "lm_head"))
         weights.ignore(*(f"{outer}{name}." for name in config.unused for outer in ("", "model.")))
+        recurrent = {index for index, kind in enumerate(config.kinds) if kind == LINEAR}
         self.parts = [
             part(scope, f"{body}.layers.{index}", index)
             for index in place.layers(len(config.windows))
-            for part in (mixer, feed_forward)
+            for part in (DeltaNet if index in recurrent else SelfAttention, feed_forward)
         ]
-        self.windows = tuple(scope.windows)
+        self.windows, self.state_floats = tuple(scope.windows), scope.state_floats
 
         table, head = f"{body}.embed_tokens.weight", f"{head}.weight"
         if config.tied and table not in weights.stored and head in weights.stored:
