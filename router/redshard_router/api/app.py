@@ -10,11 +10,12 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.routing import Route
 
-from redshard_router.api.access import ConcurrencyLimit, KeyCheck, Refuse, route_path
+from redshard_router.api.access import KeyCheck, LoadCheck, Refuse, route_path
 from redshard_router.api.anthropic.routes import ANTHROPIC
 from redshard_router.api.dialect import Dialect, Json
 from redshard_router.api.errors import as_api_error
 from redshard_router.api.journal import ID_HEADER, request_id
+from redshard_router.api.large_bodies import route_class
 from redshard_router.api.metrics import Outcome
 from redshard_router.api.middleware import Intake
 from redshard_router.api.openai.routes import OPENAI
@@ -27,12 +28,14 @@ from redshard_router.api.types import ApiError
 from redshard_router.api.ui.routes import add_ui_route
 
 DIALECTS = (OPENAI, RESPONSES, ANTHROPIC, TGI)
+_GENERATING = {path for dialect in DIALECTS for path in dialect.generating_paths}
 
 
 def create_app(service: Service) -> FastAPI:
     # The documentation pages are off because they load their scripts from another site.
     app = FastAPI(title="Redshard", version=version("redshard"), docs_url=None, redoc_url=None)
     app.root_path = service.settings.root_path
+    app.router.route_class = route_class({*_GENERATING, "/tokenize", "/v1/messages/count_tokens"})
     owners: dict[str, Dialect] = {}
     for dialect in DIALECTS:
         known = len(app.routes)
@@ -69,9 +72,8 @@ def _add_middleware(app: FastAPI, service: Service, refuse: Refuse) -> None:
     """A request meets these from last to first, so a browser's preflight needs no key."""
     settings = service.settings
     app.add_middleware(Intake, settings.payload_limit, service.limits.max_model_len)
-    if limit := settings.max_concurrent_requests:
-        paths = {path for dialect in DIALECTS for path in dialect.generating_paths}
-        app.add_middleware(ConcurrencyLimit, limit, paths, refuse)
+    limit = settings.max_concurrent_requests
+    app.add_middleware(LoadCheck, service.engine.check_room, limit, _GENERATING, refuse)
     if settings.api_key:
         app.add_middleware(KeyCheck, settings.api_key, refuse)
     if settings.allowed_origins:

@@ -2,7 +2,15 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, Strict, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    Strict,
+    model_validator,
+)
 from pydantic_core import PydanticCustomError
 
 from redshard_router.api.requests import MAX_N
@@ -50,8 +58,12 @@ JsonSchema = dict[str, Any] | str
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 _Item = TypeVar("_Item")
-Items = Annotated[list[_Item], Field(fail_fast=True)]
-Turns = Annotated[list[_Item], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
+# pydantic holds the GIL until it calls Python, which would pause the loop for a whole long list.
+_Yielding = Annotated[_Item, AfterValidator(lambda item: item)]
+Items = Annotated[list[_Yielding[_Item]], Field(fail_fast=True)]
+Turns = Annotated[
+    list[_Yielding[_Item]], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+]
 
 
 class Schema(BaseModel):

@@ -116,7 +116,7 @@ class Service:
     async def _whole_grammar(self, asked: GenerationRequest, reply: Reply) -> str | None:
         if not (reply.required or reply.strict or reply.answer):
             return None
-        field = asked.constraint.field if asked.constraint and not reply.tools else "tools"
+        field = asked.grammar_field
         try:
             grammar = await asyncio.to_thread(reply_grammar, reply)
         except (Unwritable, RecursionError) as error:

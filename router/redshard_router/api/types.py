@@ -111,6 +111,12 @@ class GenerationRequest(Struct, frozen=True, kw_only=True):
         """A chat is always a request's only prompt."""
         return prompt if isinstance(prompt := self.prompts[0], Chat) else None
 
+    @property
+    def grammar_field(self) -> str:
+        """The field to blame for a fault in the reply's whole grammar."""
+        has_tools = self.chat and self.chat.tools
+        return self.constraint.field if self.constraint and not has_tools else "tools"
+
 
 class End(Struct, frozen=True, kw_only=True):
     """How one choice ended."""
