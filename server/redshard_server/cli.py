@@ -22,6 +22,7 @@ def build_parser() -> argparse.ArgumentParser:
     for name, run, meaning in (
         ("serve", _serve, "serve a model over HTTP"),
         ("launch", _launch, "serve as TGI's or vLLM's container would, given its arguments"),
+        ("tune", _tune, "time this GPU's kernels for a model, with the flags of serve"),
         ("doctor", _doctor, "check that this machine can serve, and say what to fix"),
     ):
         # With another prefix, flags pass through as words, for `Arguments` to read.
@@ -60,7 +61,17 @@ def _launch(parsed: argparse.Namespace) -> int:
     from redshard_server.container import container_settings
     from redshard_server.serve import serve
 
+    if parsed.words[:1] == ["tune"]:  # so that it finds the caches that a server would
+        from redshard_server.tune.command import tune
+
+        return tune(container_settings(parsed.words[1:], os.environ))
     return serve(container_settings(parsed.words, os.environ))
+
+
+def _tune(parsed: argparse.Namespace) -> int:
+    from redshard_server.tune.command import tune
+
+    return tune(Arguments(parsed.words).settings(os.environ))
 
 
 def _doctor(parsed: argparse.Namespace) -> int:

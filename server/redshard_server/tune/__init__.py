@@ -1,0 +1,1 @@
+"""Measures launch configurations on the device at hand, and keeps what was fastest."""
