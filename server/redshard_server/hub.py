@@ -1,10 +1,17 @@
-"""From MODEL, a folder or a hub id, to a checkpoint on local disk."""
+"""From MODEL, a path or a hub id, to a checkpoint on local disk."""
 
 import glob
+import os
+import time
+from collections.abc import Sequence
 from pathlib import Path
 
+from msgspec.structs import replace
+
+from redshard_router import peft
 from redshard_router.settings import Settings, StartupError
 from redshard_router.text.files import read_config
+from redshard_server import gguf_names
 
 _INDEX = "model.safetensors.index.json"
 _SMALL_FILES = [
@@ -14,36 +21,102 @@ _SMALL_FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "quantize_config.json",
+    "quant_config.json",
     _INDEX,
 ]
 
 
 def resolve(settings: Settings) -> Path:
-    """A folder as it is, or a hub model's snapshot with just the files that we read."""
-    model = settings.model
-    folder = Path(model).expanduser()
-    if folder.is_dir():
-        _require(folder, ["config.json"], model)
-        return folder.absolute()
-    if folder.exists() or model.startswith(("/", ".", "~")):
+    """A folder, a hub model's snapshot with just the files that we read, or a GGUF file."""
+    model, tag = settings.model, ""
+    if ":" in model and not os.path.exists(model):
+        model, _, tag = model.rpartition(":")
+    path = Path(os.path.expanduser(model)).absolute()
+    try:
+        os.stat(path / "config.json")
+    except PermissionError as error:
+        # In a working folder that we may not enter, it can still be a hub id.
+        if os.path.isabs(model) or os.path.lexists(path):
+            raise StartupError(f"cannot read {path}: {error.strerror}") from error
+    except OSError:
+        pass
+    if os.path.isfile(path):
+        return path.with_name(gguf_names.parts(path.name)[0])
+    if os.path.isdir(path):
+        return _in_folder(path, tag, model)
+    if model.startswith(("/", ".", "~")) or (model.endswith(".gguf") and model.count("/") < 2):
         raise StartupError(f"{model} is not a folder")
-    return _snapshot(settings)
+    if model.endswith(".gguf"):
+        owner, name, tag = model.split("/", 2)
+        model = f"{owner}/{name}"
+    return _snapshot(replace(settings, model=model), tag)
 
 
-def _snapshot(settings: Settings) -> Path:
+def resolve_adapter(settings: Settings, source: str) -> Path:
+    """The same for an adapter, whose hub id may end in @REVISION."""
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    model = settings.model
+    # Unlike pathlib's, these raise nothing for a name that is too long or has no such user.
+    if os.path.isdir(folder := os.path.expanduser(source)):
+        return Path(folder).absolute()
+    if os.path.exists(folder) or source.startswith(("/", ".", "~")):
+        raise StartupError(f"{source} is not a folder")
+    model, _, revision = source.partition("@")
     with disable_progress_bars():
-        folder = _download(settings, settings.revision, _SMALL_FILES)
-    _require(folder, ["config.json", "tokenizer.json"], model)
-    listed = read_config(folder / _INDEX).get("weight_map", {}).values()
-    weights = sorted(set(listed)) or ["model.safetensors"]
+        return _download(replace(settings, model=model), revision or None, list(peft.FILES))
+
+
+def _in_folder(folder: Path, tag: str, model: str) -> Path:
+    usual = not tag and any(folder.glob("model*.safetensors"))
+    if not usual and (names := gguf_names.choose(_ggufs_in(folder), tag, model)):
+        return folder / names[0]
+    read_config(folder / "config.json")  # names a broken link
+    _require(folder, ["config.json"], model)
+    return folder
+
+
+def _snapshot(settings: Settings, tag: str) -> Path:
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    model, needed = settings.model, ["config.json", "tokenizer.json"]
+    code = ["*.py"] if settings.trust_remote_code else []
+    files, silent = _ask(settings)
+    with disable_progress_bars():
+        folder = _download(settings, settings.revision, _SMALL_FILES, code, offline=silent)
+    if (tag or _missing(folder, needed)) and (
+        weights := gguf_names.choose(files or _ggufs_in(folder), tag, model)
+    ):
+        checkpoint = folder / weights[0]
+    else:
+        _require(folder, needed, model)
+        listed = read_config(folder / _INDEX).get("weight_map", {}).values()
+        checkpoint, weights = folder, sorted(set(listed)) or ["model.safetensors"]
     if missing := _missing(folder, weights):
         # A snapshot is named for its commit, so the weights match even if the branch has moved.
-        _download(settings, folder.name, missing)
+        _download(settings, folder.name, missing, offline=silent)
         _require(folder, weights, model)
-    return folder
+    return checkpoint
+
+
+def _ask(settings: Settings) -> tuple[list[str], bool]:
+    """The repository's files, and whether the hub is silent, which would hang a download."""
+    from huggingface_hub import constants, model_info
+
+    patience, began = constants.HF_HUB_ETAG_TIMEOUT, time.monotonic()
+    try:
+        info = model_info(
+            settings.model, revision=settings.revision, token=settings.hf_token, timeout=patience
+        )
+    except Exception:  # The download will name the cause, unless the cache answers.
+        return [], time.monotonic() - began >= patience
+    return [file.rfilename for file in info.siblings or ()], False
+
+
+def _ggufs_in(folder: Path) -> list[str]:
+    """Repositories keep the parts of a split model one folder down."""
+    paths = (*folder.glob("*.gguf"), *folder.glob("*/*.gguf"))
+    return [str(path.relative_to(folder)) for path in paths]
 
 
 def _missing(folder: Path, names: list[str]) -> list[str]:
@@ -55,7 +128,13 @@ def _require(folder: Path, names: list[str], model: str) -> None:
         raise StartupError(f"{model} lacks {', '.join(missing)}")
 
 
-def _download(settings: Settings, revision: str | None, names: list[str]) -> Path:
+def _download(
+    settings: Settings,
+    revision: str | None,
+    names: list[str],
+    patterns: Sequence[str] = (),
+    offline: bool = False,
+) -> Path:
     """Fetch those of the files that exist. Without a network, the cache answers."""
     from huggingface_hub import errors, snapshot_download
 
@@ -64,9 +143,10 @@ def _download(settings: Settings, revision: str | None, names: list[str]) -> Pat
         folder = snapshot_download(
             model,
             revision=revision,
-            allow_patterns=[glob.escape(name) for name in names],
+            allow_patterns=[*map(glob.escape, names), *patterns],
             cache_dir=settings.download_dir,
             token=settings.hf_token,
+            local_files_only=offline,
         )
         return Path(folder)
     except errors.HFValidationError as error:

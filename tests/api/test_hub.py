@@ -3,12 +3,13 @@
 import hashlib
 import json
 import os
+import socket
 import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import pytest
 
@@ -17,18 +18,24 @@ INDEX = json.dumps({"weight_map": {"a": "one.safetensors", "b": "two.safetensors
 SMALL = {"config.json": "{}", "tokenizer.json": "{ }", "chat_template.jinja": "hello"}
 SHARDED = SMALL | {"model.safetensors.index.json": INDEX, "one.safetensors": "1"}
 UNWANTED = dict.fromkeys(["consolidated.safetensors", "model.bin", "onnx/config.json"], "x")
+UNWANTED |= {"modeling.py": "x", "onnx/model.safetensors": "x", "model-Q4_0.gguf": "x"}
+PARTS = [f"Q8_0/m-Q8_0-0000{n}-of-00002.gguf" for n in (1, 2)]
+GGUFS = ["m-Q4_K_M.gguf", "m-BF16.gguf", "m-f16.gguf", "mmproj-f16.gguf", *PARTS]
 REPOSITORIES = {
     "org/single": SMALL | {"model.safetensors": "0"} | UNWANTED,
     "org/sharded": SHARDED | {"two.safetensors": "2"} | UNWANTED,
     "org/holed": SHARDED,
     "org/gated": SHARDED,
+    "org/ggufs": {name: name for name in GGUFS},
+    "org/gguf": {"config.json": "{}", "m-Q4_0.gguf": "0"},
 }
 RESOLVE = """
 import os, sys
 from redshard_router.settings import Settings, StartupError
 from redshard_server.hub import resolve
 try:
-    print(resolve(Settings(model=sys.argv[1], download_dir=os.environ.get("FOLDER"))))
+    options = {"download_dir": os.environ.get("FOLDER"), "trust_remote_code": "TRUST" in os.environ}
+    print(resolve(Settings(model=sys.argv[1], **options)))
 except StartupError as error:
     print(error)
 """
@@ -40,7 +47,7 @@ def digest(content):
 
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
-        path = urlsplit(self.path).path.removeprefix("/api/models")
+        path = unquote(urlsplit(self.path).path).removeprefix("/api/models")
         owner, name, action, _, file = [*path.split("/", 5)[1:], "", "", "", ""][:5]
         if (files := REPOSITORIES.get(f"{owner}/{name}")) is None:
             self.answer(404, "", {"X-Error-Code": "RepoNotFound"})
@@ -103,6 +110,42 @@ def test_only_what_is_read_is_downloaded_and_a_warm_cache_needs_no_network(hub, 
     assert resolve(model) == folder
 
 
+def test_a_warm_cache_answers_when_the_hub_is_silent(resolve):
+    folder = resolve("org/single")
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        endpoint = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        assert resolve("org/single", HF_ENDPOINT=endpoint, HF_HUB_ETAG_TIMEOUT="1") == folder
+
+
+def test_a_folder_that_may_not_be_entered(tmp_path):
+    (folder := tmp_path / "closed").mkdir(mode=0)
+    as_user = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"] * (os.getuid() == 0)
+    said = subprocess.check_output([*as_user, sys.executable, "-c", RESOLVE, folder], text=True)
+    assert said.strip() == f"cannot read {folder}: Permission denied"
+
+
+def test_code_is_downloaded_only_if_trusted(resolve):
+    assert not Path(resolve("org/single"), "modeling.py").exists()
+    assert Path(resolve("org/single", TRUST="1"), "modeling.py").exists()
+
+
+@pytest.mark.parametrize(
+    ("model", "files"),
+    [
+        ("org/ggufs:F16", ["m-f16.gguf"]),
+        ("org/ggufs:Q8_0", PARTS),
+        ("org/ggufs/m-Q4_K_M.gguf", ["m-Q4_K_M.gguf"]),
+        ("org/gguf", ["m-Q4_0.gguf"]),
+    ],
+)
+def test_one_gguf_model_is_downloaded_and_then_found_offline(hub, resolve, tmp_path, model, files):
+    path = resolve(model)
+    assert path.endswith(f"{COMMIT}/{files[0]}")
+    assert {file.name for file in tmp_path.rglob("*.gguf")} == {Path(file).name for file in files}
+    unplug(hub)
+    assert resolve(model) == path
+
+
 def test_a_download_dir_is_the_cache(resolve, tmp_path):
     folder = Path(resolve("org/single", FOLDER=str(tmp_path / "elsewhere")))
     assert folder == tmp_path / "elsewhere/models--org--single/snapshots" / COMMIT
@@ -121,6 +164,8 @@ def test_an_interrupted_download_is_completed_or_named(resolve):
     ("model", "cause"),
     [
         ("org/holed", "org/holed lacks two.safetensors"),
+        ("org/ggufs", "org/ggufs has several GGUF models"),
+        ("org/ggufs:Q2_K", "org/ggufs has no GGUF for Q2_K; it has Q8_0/m-Q8_0.gguf, m-BF16"),
         ("org/gated", "org/gated is gated"),
         ("org/absent", "org/absent is neither a folder nor a model on the hub"),
         ("some/deep/path", "some/deep/path is neither a folder nor a hub id"),

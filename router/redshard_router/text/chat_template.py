@@ -1,6 +1,7 @@
 """A conversation to prompt text, through the checkpoint's Jinja template."""
 
 import json
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
@@ -78,7 +79,7 @@ def load_chat_template(
 ) -> ChatTemplate | None:
     """The given source, or the checkpoint's template of that name, or else its default one."""
     paths = [folder / "additional_chat_templates" / f"{name}.jinja", folder / "chat_template.jinja"]
-    in_files = (read_text(path) for path in paths if path.exists())
+    in_files = (read_text(path) for path in paths if os.path.lexists(path))
     source = given or next(in_files, tokenizer.config.get("chat_template"))
     if isinstance(source, list):
         named = {entry["name"]: entry["template"] for entry in source}
