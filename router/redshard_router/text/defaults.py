@@ -8,6 +8,8 @@ from msgspec import Meta, Struct
 
 from redshard_router.settings import StartupError
 from redshard_router.text.files import read_config
+from redshard_router.text.gguf_header import read_header
+from redshard_router.text.gguf_text import generation_config
 from redshard_router.text.tokenizer import Tokenizer
 
 
@@ -27,7 +29,10 @@ class GenerationDefaults(Struct, frozen=True):
 def load_defaults(
     folder: Path, tokenizer: Tokenizer, *, only_eos: bool = False
 ) -> GenerationDefaults:
-    generation = read_config(folder / "generation_config.json")
+    if folder.is_file():
+        generation = generation_config(read_header(folder)[0])
+    else:
+        generation = read_config(folder / "generation_config.json")
     model = read_config(folder / "config.json")
     fields = {name: value for name, value in generation.items() if value is not None}
     if generation.get("do_sample") is False:

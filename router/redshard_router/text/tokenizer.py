@@ -10,6 +10,8 @@ from tokenizers import decoders, pre_tokenizers
 
 from redshard_router.settings import StartupError
 from redshard_router.text.files import read_config, read_text
+from redshard_router.text.gguf_header import read_header
+from redshard_router.text.gguf_text import build_tokenizer, tokenizer_config
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _ADDED_TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
@@ -19,9 +21,8 @@ class Tokenizer:
     """Never changed after loading, so any number of threads may encode at once."""
 
     def __init__(self, folder: Path) -> None:
-        self.config = read_config(folder / "special_tokens_map.json")
-        self.config |= read_config(folder / "tokenizer_config.json")
-        self._backend = _load(folder / "tokenizer.json", self.config)
+        """`folder` may be a GGUF file."""
+        self._backend, self.config = _from_gguf(folder) if folder.is_file() else _load(folder)
         vocabulary = self._backend.get_vocab()
         self.size: int = max(vocabulary.values()) + 1
         self.longest_token = max(map(len, vocabulary))
@@ -119,8 +120,20 @@ def _byte_alphabet() -> dict[str, int]:
     return dict(zip(letters, visible + hidden, strict=True))
 
 
-def _load(path: Path, config: dict[str, Any]) -> tokenizers.Tokenizer:
-    source = read_text(path)
+def _from_gguf(path: Path) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
+    metadata, _ = read_header(path)
+    try:
+        return build_tokenizer(metadata), tokenizer_config(metadata)
+    except StartupError:
+        raise
+    except Exception as error:  # The library raises nothing narrower.
+        raise StartupError(f"the tokenizer in {path} is damaged: {error}") from error
+
+
+def _load(folder: Path) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
+    config = read_config(folder / "special_tokens_map.json")
+    config |= read_config(folder / "tokenizer_config.json")
+    source = read_text(path := folder / "tokenizer.json")
     try:
         backend = tokenizers.Tokenizer.from_str(source)
     except Exception as error:  # The library raises nothing narrower.
@@ -143,7 +156,7 @@ def _load(path: Path, config: dict[str, Any]) -> tokenizers.Tokenizer:
             scheme = "never"
         backend.normalizer = None
         backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
-    return backend
+    return backend, config
 
 
 def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
