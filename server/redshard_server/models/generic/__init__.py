@@ -1,0 +1,1 @@
+"""Any causal LM in Transformers, run through its attention interface on our paged cache."""
