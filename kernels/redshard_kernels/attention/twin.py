@@ -3,6 +3,7 @@
 from collections import defaultdict
 from functools import cache
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -32,7 +33,8 @@ class TorchAttention:
         return Prepared([], bind)
 
     def blanks(self, tokens: int, window: int) -> list[Prepared]:
-        return []
+        nothing = np.zeros(0, np.int32)
+        return [self.prepare(Layout(nothing, nothing, nothing, tokens, window=window))]
 
 
 def _alike(layout: Layout) -> list[list[int]]:

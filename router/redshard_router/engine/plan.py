@@ -7,6 +7,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from redshard_router.messages import Sampling, Score
+from redshard_router.peft import Module
 
 Masks = NDArray[np.int32]
 """For each of a plan's masked rows, a bit for each token id: 1 allows it."""
@@ -30,6 +31,8 @@ class Capacity(Struct, frozen=True, kw_only=True):
     pages of that many last tokens. The first has none."""
     states: int = 0
     """Slots for recurrent state, numbered from 1, if the model has any."""
+    adapters: int = 0
+    """Slots for LoRA adapters."""
     weight_bytes: int = 0
     """Of the weights that every step reads."""
     page_bytes: int = 0
@@ -89,6 +92,10 @@ class StepPlan(Struct):
     """From one slot of recurrent state to another, in this order and before the pass."""
     last_tokens: list[int] = []
     """Each entry's last token, for a pipeline, whose first stage has not seen it drawn."""
+    adapters: list[int] = []
+    """Each entry's adapter slot, or -1 for none. Empty if none has one."""
+    loads: dict[int, dict[str, Module]] = {}
+    """The adapters that go into slots before the pass."""
 
 
 class StepResult(Struct):

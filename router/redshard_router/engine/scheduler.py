@@ -10,6 +10,7 @@ from collections import deque
 from operator import attrgetter
 from typing import NamedTuple
 
+from redshard_router.engine.adapters import AdapterSlots
 from redshard_router.engine.budget import prompt_share, step_budget
 from redshard_router.engine.grammars import Grammars
 from redshard_router.engine.plan import NO_TOKEN, Admission, Capacity, Masks, StepPlan, StepResult
@@ -37,6 +38,7 @@ class Scheduler:
         self.grammars = grammars
         self.tables = Tables(capacity, prefix_caching)
         self.pool = self.tables.pool
+        self.adapters = AdapterSlots(capacity.adapters)
         self.waiting: list[Sequence] = []  # both by priority, and then oldest first
         self.running: list[Sequence] = []
         self._arrivals = itertools.count()
@@ -135,6 +137,7 @@ class Scheduler:
         ordered, shared = order_by_prefix(short, page_size)
         ordered += [s for s, count in counts.items() if count > MAX_SHARING_CHUNK]
         plan = StepPlan([], [], [], [[] for _ in self.capacity.windows], [], admissions, shared)
+        plan.adapters, plan.loads = self.adapters.of_step(ordered)
         if self.tables.states:
             plan.copies = self.tables.states.take_copies()
         kind: StepKind = "decode" if decodes == len(counts) else "mixed" if decodes else "prefill"
@@ -213,6 +216,7 @@ class Scheduler:
         insort(self.running, sequence, key=_PRECEDENCE)
         sequence.row = self._free_rows.pop()
         self.tables.take(sequence, hit)
+        self.adapters.hold(sequence.request)
         admissions.append(sequence.admission())
         if not sequence.started:
             sequence.started = True
@@ -220,12 +224,17 @@ class Scheduler:
         return sequence
 
     def _first_ready(self) -> Sequence | None:
-        """Passes over sequences whose grammar is busy, and fails those whose did not compile."""
-        while sequence := next((s for s in self.waiting if not s.guide or s.guide.ready), None):
-            if not (sequence.guide and (fault := sequence.guide.compiled.exception())):
+        """Passes over sequences whose grammar or adapter is busy, and fails those whose is bad."""
+        while True:
+            ready = (s for s in self.waiting if not s.guide or s.guide.ready)
+            if not (sequence := next(self.adapters.startable(ready), None)):
+                return None
+            if sequence.guide and (fault := sequence.guide.compiled.exception()):
+                self._refuse_grammar(sequence, str(fault))
+            elif error := self.adapters.fault(sequence.request):
+                self._finish(sequence, "error", error)
+            else:
                 return sequence
-            self._refuse_grammar(sequence, str(fault))
-        return None
 
     def _grant(self, sequence: Sequence, count: int) -> int:
         """As many of `count` tokens as there are pages for, which is at least one."""
@@ -238,6 +247,7 @@ class Scheduler:
         self.running.remove(sequence)
         self._free_rows.append(sequence.row)
         self.tables.release(sequence)
+        self.adapters.release(sequence.request)
         sequence.row = -1
 
     def _refuse_grammar(self, sequence: Sequence, fault: str) -> None:

@@ -39,7 +39,7 @@ class Sequence:
         """Tokens whose keys and values are stored, or will be by a step in flight."""
         self.published = 0
         """Tokens offered to the prefix cache."""
-        self.prefix: Name = request.cache_salt
+        self.prefix: Name = request.cache_root
         """The cache's name for those tokens."""
 
     @property

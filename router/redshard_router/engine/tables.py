@@ -35,7 +35,7 @@ class Tables:
     def find(self, sequence: Sequence) -> Hit:
         """The longest prefix for which everything is cached. Nothing is held."""
         tokens, step = sequence.tokens[: sequence.reusable].tobytes(), self.size * TOKEN_BYTES
-        names: list[Name] = [sequence.request.cache_salt]
+        names: list[Name] = [sequence.request.cache_root]
         tables: list[list[int]] = [[]]
         for at in range(0, len(tokens), step):
             if not (node := self.pool.find(names[-1], tokens[at : at + step])):

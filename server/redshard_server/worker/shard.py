@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import islice, product
 
@@ -15,6 +16,7 @@ from redshard_kernels.rows import Rows
 from redshard_kernels.types import PAGE_SIZE, Inputs, LayerCache
 from redshard_router.engine.plan import Masks, PendingStep, StepPlan
 from redshard_server.models.base import ForwardBatch, LayerStep, Model
+from redshard_server.worker.adapters import adapters_of
 from redshard_server.worker.admissions import admit
 from redshard_server.worker.graphs import Graphs, padded_sizes
 from redshard_server.worker.groups import Groups
@@ -35,6 +37,7 @@ class ShardWorker:
         self._windows, groups = sorted(set(model.windows)), len(self.groups.windows)
         self.rows = Rows(max_rows, model.config.max_length, model.config.vocab, device, groups)
         self.head = Head(model, self.rows, vocab)
+        self.adapters = adapters_of(model)
         self.graphs = Graphs()
         self.token_sizes: Sequence[int]
         self.token_sizes, self.pick_sizes = (
@@ -82,7 +85,12 @@ class ShardWorker:
             self.attention.prepare(replace(layout, window=window) if window else layout)
             for window in self._windows
         ]
-        self._step = plan, layout, self._forward(tokens, tables, prepared)
+        tiles = []
+        if self.adapters and plan.adapters:
+            for slot, modules in plan.loads.items():
+                self.adapters.load(slot, modules)
+            tiles = [self.adapters.table(plan.adapters, plan.counts, tokens)]
+        self._step = plan, layout, self._forward(tokens, tables, prepared, tiles)
 
     @torch.inference_mode()
     def sample(self, masks: Masks | None, gather: bool = True) -> PendingStep:
@@ -111,8 +119,9 @@ class ShardWorker:
         seconds = {}
         for tokens in token_counts:
             blanks = (self.attention.blanks(tokens, window) for window in self._windows)
-            for prepared in zip(*blanks, strict=True):
-                flight = self._forward(tokens, self._blank_tables(tokens), prepared)
+            tilings = [[self.adapters.table([], [], tokens)], []] if self.adapters else [[]]
+            for prepared, tiles in product(zip(*blanks, strict=True), tilings):
+                flight = self._forward(tokens, self._blank_tables(tokens), prepared, tiles)
                 flight.fetch(StepPlan([], [], [], [], []), [])
                 self._synchronize()  # a capture runs on a stream of its own
                 seconds[tokens] = flight.result().seconds
@@ -135,16 +144,21 @@ class ShardWorker:
             np.zeros((len(self.groups.windows), entries + tokens // PAGE_SIZE), np.int32),
         ]
 
-    def _forward(self, tokens: int, own: list[Ints], prepared: Sequence[Prepared]) -> Flight:
-        attention_tables = [table for part in prepared for table in part.tables]
-        tables = own + attention_tables
+    def _forward(
+        self, tokens: int, own: list[Ints], prepared: Sequence[Prepared], tiles: list[Ints]
+    ) -> Flight:
+        """`tiles` holds the adapters' table, if the step has any."""
+        varying = [table for part in prepared for table in part.tables] + tiles
+        tables = own + varying
         flight = self._staging.send(tables)
 
         def forward() -> None:
-            batch = self._gather(tokens, self._staging.views(tables)[3:], prepared)
-            self.model.forward(batch, self.hidden[:tokens])
+            views, adapters = self._staging.views(tables), self.adapters
+            batch = self._gather(tokens, views[3:], prepared)
+            with adapters.adapting(views[-1]) if adapters and tiles else nullcontext():
+                self.model.forward(batch, self.hidden[:tokens])
 
-        self.graphs.run((tokens, *(table.shape for table in attention_tables)), forward)
+        self.graphs.run((tokens, *(table.shape for table in varying)), forward)
         return flight
 
     def _gather(
