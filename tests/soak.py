@@ -1,4 +1,4 @@
-"""Mixed requests with random aborts against a tiny model, and then rising overload.
+"""Mixed requests with random aborts against a tiny model, and then overload.
 
 python -m tests.soak --requests 100000
 """
@@ -7,13 +7,13 @@ import argparse
 import asyncio
 import random
 import tempfile
-import time
 from collections import Counter
 from pathlib import Path
 
 import aiohttp
 import psutil
 
+from redshard_server.serve import ENGINE_MODULE
 from tests.api.harness import RealServer, wait_for
 from tests.models.common import VOCAB, random_model
 from tests.text.checkpoints import write_sentencepiece
@@ -82,45 +82,52 @@ async def soak(server, http, requests, parts):
     return outcomes
 
 
-async def overload(http, seconds):
-    def request():
+async def offer(server, http, requests, factor):
+    """Each reply is followed by `factor` requests, which fixes the load however busy the cores are.
+
+    Counts the statuses, and the CPU seconds of the API process and the engine.
+    """
+    parent, counts = psutil.Process(server.process.pid), Counter()
+    engine = next(child for child in parent.children() if ENGINE_MODULE in child.cmdline())
+
+    def cpu():
+        return {"API": sum(parent.cpu_times()[:2]), "engine": sum(engine.cpu_times()[:2])}
+
+    async def request():
         body = {"prompt": random.choices(range(VOCAB), k=8), "max_tokens": 32, "ignore_eos": True}
-        return send(http, "/v1/completions", body)
+        counts[status := await send(http, "/v1/completions", body)] += 1
+        if status == 200 and counts[200] < requests:
+            for _ in range(factor):
+                tasks.create_task(request())
 
-    async def client():
-        count = 0
-        while time.monotonic() < start + seconds:
-            count += await request() == 200
-        return count
-
-    async def timed():
-        began = time.monotonic()
-        return await request(), time.monotonic() - began
-
-    start = time.monotonic()
-    peak = sum(await asyncio.gather(*(client() for _ in range(ROWS * 3 // 2))))
-    peak /= time.monotonic() - start
-    start, tasks = time.monotonic(), []
-    while (elapsed := time.monotonic() - start) < seconds:
-        tasks += [asyncio.create_task(timed()) for _ in range(len(tasks), int(3 * peak * elapsed))]
-        await asyncio.sleep(0.002)
-    results = await asyncio.gather(*tasks)
-    served = [took for status, took in results if status == 200]
-    print(
-        f"{peak:.0f} requests/s at the peak and {len(served) / (time.monotonic() - start):.0f} "
-        f"at three times that load; the slowest took {max(served):.2f} s; "
-        f"statuses {dict(Counter(status for status, _ in results))}"
-    )
+    counts.subtract(cpu())
+    async with asyncio.TaskGroup() as tasks:
+        for _ in range(ROWS * 3 // 2):
+            tasks.create_task(request())
+            await asyncio.sleep(0.001)
+    counts.update(cpu())
+    return counts
 
 
-async def run(folder, requests, parts=10, overload_seconds=0):
+async def overload(server, http, requests, rounds=5):
+    """Compares replies for each CPU second of the server, as if both processes shared one core."""
+    totals, rates = {1: Counter(), 3: Counter()}, {}
+    for factor in [*totals] * rounds:
+        totals[factor].update(await offer(server, http, requests // rounds, factor))
+    for factor, counts in totals.items():
+        rates[factor] = counts[200] / (counts["API"] + counts["engine"])
+        print(f"{factor} times capacity:", {name: round(n, 1) for name, n in counts.items()})
+    print(f"{rates[1]:.0f} replies a CPU second at the peak, and {rates[3] / rates[1]:.1%} kept")
+
+
+async def run(folder, requests, parts=10, overload_requests=0):
     random_model("llama").save_pretrained(write_sentencepiece(folder, chat_template=TEMPLATE))
     with RealServer(folder, folder, *FLAGS, env={"OMP_NUM_THREADS": "1"}) as server:
         connector = aiohttp.TCPConnector(limit=0)
         async with aiohttp.ClientSession(server.url, connector=connector) as http:
             outcomes = await soak(server, http, requests, parts)
-            if overload_seconds:
-                await overload(http, overload_seconds)
+            if overload_requests:
+                await overload(server, http, overload_requests)
     assert "Traceback" not in server.log, server.log
     return outcomes
 
@@ -128,7 +135,7 @@ async def run(folder, requests, parts=10, overload_seconds=0):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=100_000)
-    parser.add_argument("--overload-seconds", type=float, default=20)
+    parser.add_argument("--overload-requests", type=int, default=10_000)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
-        asyncio.run(run(Path(temporary), args.requests, overload_seconds=args.overload_seconds))
+        asyncio.run(run(Path(temporary), args.requests, overload_requests=args.overload_requests))

@@ -110,7 +110,7 @@ def _build_parser() -> argparse.ArgumentParser:
         nargs="?",
         default=argparse.SUPPRESS,
         metavar="MODEL",
-        help="a hub id or a folder",
+        help="a hub id, a folder or a GGUF file",
     )
     add_settings_flags(parser)
     return parser

@@ -35,3 +35,15 @@ def test_a_kept_stop_string_holds_nothing_back_and_ends_the_text():
     matcher = StopMatcher(["abc", "x"], keep=True)
     assert [matcher.feed(piece) for piece in ("1a", "b", "cx2")] == ["1a", "b", "c"]
     assert (matcher.matched, matcher.flush()) == ("abc", "")
+
+
+def test_a_long_held_tail_is_not_searched_again_for_each_piece():
+    class Counted(str):
+        def startswith(self, text):
+            comparisons.append(text)
+            return super().startswith(text)
+
+    comparisons = []
+    matcher = StopMatcher(["a" * 999 + "b", Counted("ab".ljust(1000, "x"))])
+    assert "".join(map(matcher.feed, "a" * 2000)) == "a" * 1001
+    assert len(comparisons) <= 2 * 2000

@@ -9,13 +9,15 @@ class StopMatcher:
     With `keep` it passes the stop string too, and so has no reason to hold anything back.
     """
 
-    __slots__ = ("_initials", "_keep", "_stops", "_tail", "matched")
+    __slots__ = ("_begun", "_initials", "_keep", "_stops", "_tail", "matched")
 
     def __init__(self, stops: Sequence[str], *, keep: bool = False) -> None:
         self._stops = stops
         self._initials = frozenset(stop[0] for stop in stops)
         self._keep = keep
         self._tail = ""
+        self._begun: dict[str, int] = {}
+        """How much of each stop string the tail ends in. No search need start before that."""
         self.matched: str | None = None
 
     def feed(self, piece: str) -> str:
@@ -23,22 +25,30 @@ class StopMatcher:
         seen, text = len(self._tail), self._tail + piece
         if self._initials.isdisjoint(text):
             return text
-        stops = [stop for stop in self._stops if stop[0] in text]
-        if matches := [(at, stop) for stop in stops if (at := text.find(stop)) >= 0]:
-            (at, self.matched), self._tail = min(matches), ""
+        matches, begun = [], {}
+        for stop in self._stops:
+            if stop[0] not in text:
+                continue
+            start = seen - self._begun.get(stop, 0)
+            if (at := text.find(stop, start)) >= 0:
+                matches.append((at, stop))
+            elif length := _overlap(text, stop, start):
+                begun[stop] = length
+        if matches:
+            (at, self.matched), self._tail, self._begun = min(matches), "", {}
             return text[seen : at + len(self.matched)] if self._keep else text[:at]
-        safe = min([_partial_match(text, stop) for stop in stops], default=len(text))
+        self._begun, safe = begun, len(text) - max(begun.values(), default=0)
         self._tail = text[safe:]
         return piece if self._keep else text[:safe]
 
     def flush(self) -> str:
-        tail, self._tail = self._tail, ""
+        tail, self._tail, self._begun = self._tail, "", {}
         return "" if self._keep else tail
 
 
-def _partial_match(text: str, stop: str) -> int:
-    """Where the longest tail of `text` that begins `stop` starts. It may be the empty tail."""
-    at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+def _overlap(text: str, stop: str, start: int) -> int:
+    """The length of the longest tail of `text[start:]` that begins `stop`."""
+    at = text.find(stop[0], max(start, len(text) - len(stop) + 1))
     while at >= 0 and not stop.startswith(text[at:]):
         at = text.find(stop[0], at + 1)
-    return at if at >= 0 else len(text)
+    return len(text) - at if at >= 0 else 0
