@@ -7,11 +7,14 @@ own slow imports meanwhile, which is why they stand inside a function.
 import gc
 import logging
 import socket
+from contextlib import ExitStack
 from pathlib import Path
 
 from redshard_router.settings import Settings, StartupError
 from redshard_server.engine_process import ChildEngine
 from redshard_server.hub import resolve
+from redshard_server.parallel.processes import die_with_parent
+from redshard_server.parallel.torchrun import find_job
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +25,20 @@ _BACKLOG = 2048
 
 def serve(settings: Settings) -> int:
     """Serve until a signal ends the process, or return 1 when the engine fails."""
-    with _listen(settings.host, settings.port) as listener, ChildEngine(ENGINE_MODULE) as child:
+    if job := find_job():
+        die_with_parent()
+        if settings.data_parallel_size > 1:
+            raise StartupError(
+                "torchrun serves one replica; start a job for each, and balance them"
+            )
+        if job.rank:
+            return job.follow(resolve(settings))
+    with _listen(settings.host, settings.port) as listener, ExitStack() as stack:
+        ranks = stack.enter_context(job.listen()) if job else None
+        children = [
+            stack.enter_context(ChildEngine(ENGINE_MODULE, replica, ranks))
+            for replica in range(settings.data_parallel_size)
+        ]
         import uvloop
 
         from redshard_server.tls import check_certificate
@@ -30,13 +46,13 @@ def serve(settings: Settings) -> int:
         if settings.ssl_certfile:
             check_certificate(settings.ssl_certfile, settings.ssl_keyfile)
         folder = resolve(settings)
-        cause = uvloop.run(_run_api(settings, folder, listener, child))
+        cause = uvloop.run(_run_api(settings, folder, listener, children))
     logger.error("Stopped: %s", cause)
     return 1
 
 
 async def _run_api(
-    settings: Settings, folder: Path, listener: socket.socket, child: ChildEngine
+    settings: Settings, folder: Path, listener: socket.socket, children: list[ChildEngine]
 ) -> str:
     from redshard_router.api.chats import ChatRenderer
     from redshard_router.api.engine_client import EngineClient
@@ -50,7 +66,7 @@ async def _run_api(
     defaults = load_defaults(folder, tokenizer, only_eos=settings.generation_config == "vllm")
     eos = chats.form.stop_tokens(defaults.eos_token_id)
     start = Start(settings.without_secrets(), str(folder), tokenizer.size, eos)
-    engine = EngineClient(child, start, metrics)
+    engine = EngineClient(children, start, metrics)
     await engine.start()
     try:
         from redshard_router.api.server import HttpServer

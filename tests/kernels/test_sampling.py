@@ -1,4 +1,5 @@
 from array import array
+from itertools import cycle, pairwise
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from transformers import (
 )
 
 from redshard_kernels.rows import Rows
+from redshard_kernels.twin_sampling import Part
 from redshard_kernels.twins import TorchOps
 from redshard_router.engine.plan import Admission
 from redshard_router.messages import Sampling
@@ -35,8 +37,8 @@ SETTINGS = [
 ]
 
 
-def draw(ops, logits, samplings, picks=None, banned=None):
-    rows = Rows(len(samplings), 16, logits.shape[1] + 3, DEVICE)
+def draw(ops, logits, samplings, picks=None, banned=None, part=None, vocab=None):
+    rows = Rows(len(samplings), 16, (vocab or logits.shape[1]) + 3, DEVICE)
     rows.seen.fill_(5)  # left by the row's last request
     rows.bias.fill_(2**30)
     tokens = array("i", PROMPT + OUTPUT).tobytes()
@@ -47,7 +49,7 @@ def draw(ops, logits, samplings, picks=None, banned=None):
     admit(rows, admissions)
     picks = torch.tensor(picks or range(len(samplings)), dtype=torch.int32, device=DEVICE)
     out = torch.full_like(picks, -7)
-    ops.sample(logits.to(DEVICE), rows, picks, out)
+    ops.sample(logits.to(DEVICE), rows, picks, out, part)
     return out.tolist(), rows.matrix
 
 
@@ -68,6 +70,30 @@ def test_the_kernel_draws_what_the_twin_draws(vocab, spread, dtype):
     )
     assert ours[0] == theirs[0] and ours[0][-1] == -7
     assert torch.equal(ours[1], theirs[1])
+
+
+@pytest.mark.parametrize("make_ops", [triton_ops, TorchOps])
+def test_ranks_that_share_the_vocabulary_draw_what_one_would(make_ops):
+    torch.manual_seed(0)
+    plain = [s for s in SETTINGS if not s.keys() & {"top_k", "top_p", "min_p"}] * 2
+    samplings, cuts = [Sampling(seed=i, **s) for i, s in enumerate(plain)], [0, 3, 2100, 4001]
+    logits = torch.randn(len(samplings), cuts[-1]).round()  # ties across the cuts
+    logits[:, :5] += 3
+    logits[-1, 3000] = torch.nan
+    expected = draw(TorchOps(), logits, samplings, banned=range(0, 4001, 3))
+    offered = []
+
+    def rank(first, stop, gather):
+        part = Part(first, 2097, gather)
+        return draw(
+            make_ops(), logits[:, first:stop], samplings, None, range(0, 4001, 3), part, 4001
+        )
+
+    for first, stop in pairwise(cuts):  # once to learn what each rank offers
+        rank(first, stop, lambda x: offered.append(x) or x)
+    gathered = cycle([torch.cat(offered[at::2], dim=1) for at in range(2)])
+    tokens, _ = rank(3, 2100, lambda _: next(gathered))
+    assert tokens == expected[0] and tokens[-1] == -1 and max(tokens) > 2100
 
 
 def expected_chances(logits, s):

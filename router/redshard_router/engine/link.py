@@ -2,6 +2,8 @@
 
 import select
 import socket
+import threading
+from contextlib import suppress
 
 from redshard_router.messages import ToApi, ToEngine
 from redshard_router.wire import Unframer, frame
@@ -15,10 +17,13 @@ class Link:
         self._socket = connection
         self._unframer: Unframer[ToEngine] = Unframer(ToEngine)
         self._unsent = bytearray()
+        self._sending = threading.RLock()
 
     def send(self, message: ToApi) -> None:
-        self._unsent += frame(message)
-        self._flush()
+        """Any thread may call this."""
+        with self._sending:
+            self._unsent += frame(message)
+            self._flush()
 
     def receive(self, wait: bool) -> list[ToEngine]:
         """Every message that has arrived; with `wait`, at least one."""
@@ -37,7 +42,5 @@ class Link:
             messages += self._unframer.feed(data)
 
     def _flush(self) -> None:
-        try:
+        with self._sending, suppress(BlockingIOError):
             del self._unsent[: self._socket.send(self._unsent)]
-        except BlockingIOError:
-            return

@@ -16,7 +16,7 @@ class StepLoop:
         each of its stages."""
         self.scheduler = scheduler
         self.worker = worker
-        stages = getattr(scheduler.capacity, "stages", 1)
+        stages = scheduler.capacity.stages
         self._piped = stages > 1
         self._depth = stages if self._piped else 1 + overlap
         self._pending: deque[PendingStep] = deque()

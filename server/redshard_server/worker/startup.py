@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -59,7 +60,7 @@ def start_worker(start: Start, post: Post | None = None) -> tuple[ShardWorker, C
     rows = settings.max_num_seqs or rows
     step_tokens = settings.max_num_batched_tokens or max(step_tokens, rows)
     sizes = (min(rows, step_tokens), step_tokens, min(config.vocab, start.tokenizer_size))
-    load = _load_on_gpu if device.type == "cuda" else _load_on_cpu
+    load = _load_on_gpu if device.type == "cuda" else partial(_load_on_cpu, sharers)
     worker, room, free_tokens = load(
         settings, checkpoint._replace(config=config), dtype, device, place, sizes
     )
@@ -81,6 +82,7 @@ def start_worker(start: Start, post: Post | None = None) -> tuple[ShardWorker, C
         weight_bytes=worker.model.step_bytes,
         page_bytes=worker.page_bytes,
         windows=worker.groups.kept,
+        stages=place.stages,
     )
     timeout = _STEP_TIMEOUTS[device.type]
     return worker, capacity, Ready(max_length, config.vocab, kv_tokens, PAGE_SIZE, timeout)
@@ -94,6 +96,7 @@ def _limit_length(config: ModelConfig, settings: Settings) -> ModelConfig:
 
 
 def _load_on_cpu(
+    sharers: int,
     settings: Settings,
     checkpoint: Checkpoint,
     dtype: torch.dtype,
@@ -109,7 +112,7 @@ def _load_on_cpu(
     model.pack()
     log.info("Attention: torch, as this is the CPU")
     worker = ShardWorker(model, TorchAttention(model.heads), *sizes)
-    return worker, cpu_room(worker), _CPU_FREE_TOKENS
+    return worker, cpu_room(worker, sharers), _CPU_FREE_TOKENS
 
 
 def _load_on_gpu(

@@ -1,0 +1,72 @@
+"""A rank after the first: `python -m redshard_server.parallel.follower FD [FOLDER]`."""
+
+import gc
+import logging
+import math
+import os
+import socket
+import sys
+import threading
+from typing import NoReturn
+
+import numpy as np
+from msgspec.structs import replace
+
+from redshard_router.engine.plan import StepPlan
+from redshard_router.wire import frame
+from redshard_server.failures import explain
+from redshard_server.logs import configure_logging, log_as_json
+from redshard_server.parallel.channel import SILENT_SECONDS, Channel
+from redshard_server.parallel.messages import Load, Result, Seat, Step, StepMasks
+from redshard_server.parallel.processes import die_with_parent
+from redshard_server.parallel.rank import Rank
+from redshard_server.parallel.stage import Stage
+from redshard_server.parallel.torchrun import find_job, interface_of
+
+
+def _follow(connection: socket.socket, channel: Channel, folder: str | None = None) -> NoReturn:
+    """Under torchrun, `folder` is this node's copy of the checkpoint."""
+    seat, job = channel.receive(), find_job() if folder else None
+    assert isinstance(seat, Seat)
+    rank = Rank(seat, job, interface_of([connection]) if job else "lo")
+    while True:
+        match channel.receive():
+            case Load(start, layout):
+                if start.settings.json_output:
+                    log_as_json()
+                start = replace(start, folder=folder or start.folder)
+                stage, _, _ = rank.load(Load(start, layout))
+                gc.freeze()
+                channel.patience = SILENT_SECONDS
+            case Step(plan):
+                _step(stage, plan, channel)
+
+
+def _step(stage: Stage, plan: StepPlan, channel: Channel) -> None:
+    stage.forward(plan)
+    place, masks = stage.place, None
+    if plan.masked and place.last:
+        message = channel.receive()
+        assert isinstance(message, StepMasks)
+        masks = np.frombuffer(bytearray(message.words), np.int32).reshape(len(plan.masked), -1)
+    pending = stage.sample(masks)
+    if place.last and not place.first and place.rank == 0:
+        channel.send(frame(Result(pending.result())))
+
+
+def main() -> None:
+    die_with_parent()
+    configure_logging()
+    logging.disable(logging.INFO)  # rank 0 speaks for all
+    descriptor, *folder = sys.argv[1:]
+    connection = socket.socket(fileno=int(descriptor))
+    channel = Channel(connection, lambda _: os._exit(0), math.inf)
+    try:
+        _follow(connection, channel, *folder)
+    except Exception as error:
+        channel.send(frame(explain(error)))
+        threading.Event().wait()  # an exit would break rank 0's collective before it has read this
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,95 @@
+"""Rank 0: starts or admits the followers, and stands to the step loop for all ranks together."""
+
+import os
+import socket
+import tempfile
+import uuid
+from collections.abc import Callable
+from functools import partial
+
+from msgspec.structs import replace
+
+from redshard_router.engine.plan import Capacity, Masks, PendingStep, StepPlan, StepResult
+from redshard_router.messages import Ready, Start
+from redshard_router.wire import frame
+from redshard_server.parallel.channel import SILENT_SECONDS, Channel
+from redshard_server.parallel.messages import Layout, Load, Result, Seat, Step, StepMasks
+from redshard_server.parallel.processes import spawn_follower
+from redshard_server.parallel.rank import Rank
+from redshard_server.parallel.stage import Stage
+from redshard_server.parallel.torchrun import Job, interface_of
+
+_LOADING_SILENT_SECONDS = 300
+"""Imports and drivers can hold the interpreter's lock for long."""
+
+
+class Team:
+    def __init__(
+        self, devices: list[str], replicas: int, lost: Callable[[str], None], job: Job | None = None
+    ) -> None:
+        """One rank for each device. `lost` is told of a rank's end, and must end this process."""
+        if job:
+            connections, store, sharers = job.admit(), uuid.uuid4().hex, job.local_ranks
+            interface = interface_of(connections)
+        else:
+            connections, store = self._spawn(len(devices) - 1)
+            sharers, interface = len(devices) * replicas, "lo"
+        # NCCL refuses two ranks on one GPU.
+        own_gpus = devices[0] != "cpu" and (job or len(set(devices)) == len(devices))
+        seat = Seat(0, len(devices), devices[0], "nccl" if own_gpus else "gloo", store, sharers)
+        self.channels: list[Channel] = []
+        for rank, connection in enumerate(connections, 1):
+            report = partial(lambda rank, what: lost(f"rank {rank} {what}"), rank)
+            self.channels.append(channel := Channel(connection, report, _LOADING_SILENT_SECONDS))
+            channel.send(frame(replace(seat, rank=rank, device=devices[rank])))
+        self._rank = Rank(seat, job, interface)
+
+    def load(self, start: Start, layout: Layout) -> tuple["ShardedWorker", Capacity, Ready]:
+        if self._rank.seat.backend == "gloo":  # its collectives run on the host
+            start = replace(start, settings=replace(start.settings, enforce_eager=True))
+        for channel in self.channels:
+            channel.send(frame(Load(start, layout)))
+        stage, capacity, ready = self._rank.load(Load(start, layout))
+        for channel in self.channels:
+            channel.patience = SILENT_SECONDS
+        return ShardedWorker(stage, self.channels), capacity, ready
+
+    def _spawn(self, count: int) -> tuple[list[socket.socket], str]:
+        """They meet in a file with no name, which no one else can open and no crash can leave."""
+        with tempfile.TemporaryFile() as file:
+            store = os.dup(file.fileno())
+        connections, self.processes = [], []
+        for _ in range(count):
+            ours, theirs = socket.socketpair()
+            with theirs:
+                self.processes.append(spawn_follower(theirs, also=[store]))
+            connections.append(ours)
+        return connections, f"/proc/self/fd/{store}"
+
+
+class ShardedWorker:
+    """Followers get a plan before rank 0 starts on it, and only a pipeline's last stage answers."""
+
+    def __init__(self, stage: Stage, channels: list[Channel]) -> None:
+        self.stage, self._channels = stage, channels
+        self._last_stage = channels[-stage.place.ranks :]
+
+    def forward(self, plan: StepPlan) -> None:
+        framed = frame(Step(plan))
+        for channel in self._channels:
+            channel.send(framed)
+        self.stage.forward(plan)
+
+    def sample(self, masks: Masks | None) -> PendingStep:
+        if masks is not None:
+            framed = frame(StepMasks(masks.tobytes()))
+            for channel in self._last_stage:
+                channel.send(framed)
+        pending = self.stage.sample(masks)
+        return pending if self.stage.place.last else self
+
+    def result(self) -> StepResult:
+        """Of the oldest step in the pipeline."""
+        message = self._last_stage[0].receive()
+        assert isinstance(message, Result)
+        return message.result
