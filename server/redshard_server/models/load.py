@@ -15,8 +15,6 @@ from redshard_router.text.gguf_header import read_header
 from redshard_server.models.base import Model
 from redshard_server.models.config import ModelConfig, parse_config, read_config
 from redshard_server.models.families import Unsupported
-from redshard_server.models.gguf.config import config_json
-from redshard_server.models.gguf.tensors import Gguf, map_tensors
 from redshard_server.models.llama import Llama
 from redshard_server.models.place import Place
 from redshard_server.models.weights import Weights, open_weights
@@ -45,6 +43,9 @@ def open_model(folder: Path, settings: Settings) -> Checkpoint:
 
 
 def _open_gguf(path: Path, settings: Settings) -> Checkpoint:
+    from redshard_server.models.gguf.config import config_json
+    from redshard_server.models.gguf.tensors import Gguf, map_tensors
+
     metadata, entries = read_header(path)
     raw = config_json(metadata, mapped := map_tensors(path, entries))
     config = replace(parse_config(raw, path), gain_offset=0.0)  # the converter has added it

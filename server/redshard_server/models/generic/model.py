@@ -19,6 +19,8 @@ _NAME = "redshard"
 
 
 class TransformersModel:
+    state_floats = 0
+
     def __init__(
         self,
         config: ModelConfig,
