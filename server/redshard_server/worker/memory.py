@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 _GRAPH_BYTES = 512 << 20
 """For the graphs themselves, and for the vendor kernels that they bring in."""
 _CPU_BYTES = 4 << 30
+_STATE_SHARE = 0.4
+"""The most of the cache's memory that goes to recurrent states."""
 
 
 def gpu_room(worker: ShardWorker, settings: Settings, free_at_start: int, reserve: int) -> int:
@@ -45,8 +47,12 @@ def cpu_room(worker: ShardWorker, sharers: int = 1) -> int:
     return min(free // 2 // sharers, max(_CPU_BYTES // sharers, longest))
 
 
-def fit_pool(worker: ShardWorker, settings: Settings, room: int) -> tuple[int, int]:
-    """The number of pages, and the longest sequence that is then allowed."""
+def fit_pool(worker: ShardWorker, settings: Settings, room: int) -> tuple[int, int, int]:
+    """The number of pages and of recurrent states, and the longest sequence that then fits."""
+    states, state_bytes = 2 * worker.max_rows, worker.states[0].nbytes
+    if state_bytes:
+        states = min(states, max(1, int(room * _STATE_SHARE) // state_bytes))
+        room -= (states + 1) * state_bytes
     pages, length = max(0, room // worker.page_bytes), worker.model.config.max_length
     if settings.kv_cache_tokens:
         groups = len(worker.groups.windows)
@@ -65,7 +71,7 @@ def fit_pool(worker: ShardWorker, settings: Settings, room: int) -> tuple[int, i
         raise StartupError(f"--max-model-len is {length}, but the KV cache holds {tokens} tokens")
     if tokens < length:
         log.warning("The context is cut from %d tokens to the KV cache's %d", length, tokens)
-    return pages, tokens
+    return pages, states * bool(worker.model.config.delta), tokens
 
 
 def _pages(worker: ShardWorker, length: int) -> int:
