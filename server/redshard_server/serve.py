@@ -8,11 +8,12 @@ import gc
 import logging
 import socket
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 from redshard_router.settings import Settings, StartupError
 from redshard_server.engine_process import ChildEngine
-from redshard_server.hub import resolve
+from redshard_server.hub import resolve, resolve_adapter
 from redshard_server.parallel.processes import die_with_parent
 from redshard_server.parallel.torchrun import find_job
 
@@ -54,6 +55,7 @@ def serve(settings: Settings) -> int:
 async def _run_api(
     settings: Settings, folder: Path, listener: socket.socket, children: list[ChildEngine]
 ) -> str:
+    from redshard_router.api.adapters import Adapters
     from redshard_router.api.chats import ChatRenderer
     from redshard_router.api.engine_client import EngineClient
     from redshard_router.api.metrics import Metrics
@@ -65,7 +67,8 @@ async def _run_api(
     chats = ChatRenderer(folder, tokenizer, settings)
     defaults = load_defaults(folder, tokenizer, only_eos=settings.generation_config == "vllm")
     eos = chats.form.stop_tokens(defaults.eos_token_id)
-    start = Start(settings.without_secrets(), str(folder), tokenizer.size, eos)
+    adapters = Adapters(settings, partial(resolve_adapter, settings))
+    start = Start(settings.without_secrets(), str(folder), tokenizer.size, eos, adapters.room)
     engine = EngineClient(children, start, metrics)
     await engine.start()
     try:
@@ -82,6 +85,7 @@ async def _run_api(
             engine=engine,
             limits=await engine.ready(),
             metrics=metrics,
+            adapters=adapters,
         )
         server = HttpServer(service)
         # Later collections skip all that exists now, which keeps their pauses out of the streams.

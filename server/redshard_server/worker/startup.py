@@ -19,6 +19,7 @@ from redshard_router.settings import Settings, StartupError
 from redshard_server.models.config import ModelConfig
 from redshard_server.models.load import Checkpoint, open_model
 from redshard_server.models.place import Place
+from redshard_server.worker.adapters import with_adapters
 from redshard_server.worker.device import choose_device, choose_dtype
 from redshard_server.worker.memory import cpu_room, fit_pool
 from redshard_server.worker.shard import ShardWorker
@@ -45,7 +46,7 @@ class Post(NamedTuple):
 
 def start_worker(start: Start, post: Post | None = None) -> tuple[ShardWorker, Capacity, Ready]:
     settings = start.settings
-    checkpoint = open_model(Path(start.folder), settings)
+    checkpoint = with_adapters(open_model(Path(start.folder), settings), start.adapters)
     config = _limit_length(checkpoint.config, settings)
     device, place, sharers, ask_all = post or Post(choose_device(settings))
     if device.type == "cuda":
@@ -65,8 +66,9 @@ def start_worker(start: Start, post: Post | None = None) -> tuple[ShardWorker, C
         settings, checkpoint._replace(config=config), dtype, device, place, sizes
     )
 
-    pages, max_length = map(min, zip(*ask_all(fit_pool(worker, settings, room)), strict=True))
-    worker.allocate_cache(pages)
+    fits = ask_all(fit_pool(worker, settings, room))
+    pages, states, max_length = map(min, zip(*fits, strict=True))
+    worker.allocate_cache(pages, states)
     kv_tokens = pages // len(worker.groups.windows) * PAGE_SIZE
     log.info("KV cache: %d tokens, %.1f GiB", kv_tokens, pages * worker.page_bytes / 2**30)
     if device.type == "cuda":
@@ -79,13 +81,18 @@ def start_worker(start: Start, post: Post | None = None) -> tuple[ShardWorker, C
         free_tokens=free_tokens,
         pages=pages,
         page_size=PAGE_SIZE,
+        adapters=start.adapters.slots if start.adapters else 0,
         weight_bytes=worker.model.step_bytes,
         page_bytes=worker.page_bytes,
         windows=worker.groups.kept,
         stages=place.stages,
+        states=states,
     )
     timeout = _STEP_TIMEOUTS[device.type]
-    return worker, capacity, Ready(max_length, config.vocab, kv_tokens, PAGE_SIZE, timeout)
+    stages = ask_all(worker.adapters.modules if worker.adapters else {})
+    adaptable = {name: shape for modules in stages for name, shape in modules.items()}
+    ready = Ready(max_length, config.vocab, kv_tokens, PAGE_SIZE, timeout, adaptable)
+    return worker, capacity, ready
 
 
 def _limit_length(config: ModelConfig, settings: Settings) -> ModelConfig:
@@ -113,6 +120,9 @@ def _load_on_cpu(
     log.info("Attention: torch, as this is the CPU")
     worker = ShardWorker(model, TorchAttention(model.heads), *sizes)
     return worker, cpu_room(worker, sharers), _CPU_FREE_TOKENS
+    if worker.adapters:  # they learn from a pass which products there are
+        worker.rehearse([1], [])
+    return worker, cpu_room(worker), _CPU_FREE_TOKENS
 
 
 def _load_on_gpu(
