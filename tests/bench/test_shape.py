@@ -1,11 +1,8 @@
-from pathlib import Path
-
 import huggingface_hub
 import pytest
 
 from redshard_server.bench.errors import BenchError
 from redshard_server.bench.shape import Context, Shape, read_shape
-from redshard_server.models.config import read_config
 
 
 def test_llama_8b_reads_its_parameters_less_the_embedding_and_norms(checkpoint):
@@ -15,21 +12,14 @@ def test_llama_8b_reads_its_parameters_less_the_embedding_and_norms(checkpoint):
     assert read_shape(checkpoint(), "float32").weight_bytes == 2 * shape.weight_bytes
 
 
-@pytest.mark.parametrize(
-    "changes",
-    [
-        {"sliding_window": 8},
-        {"model_type": "mistral"},
-        {"model_type": "mistral", "sliding_window": None},
-        {"model_type": "qwen2", "use_sliding_window": True},
-        {"model_type": "qwen3", "hidden_size": 1024},
-    ],
-)
-def test_the_engine_reads_the_same_shape(checkpoint, changes):
-    folder = checkpoint(max_position_embeddings=32768, **changes)
-    shape, config = read_shape(folder, None), read_config(Path(folder))
-    assert shape.windows == config.windows
-    assert shape.kv_bytes == 2 * 2 * config.heads.kv * config.heads.size
+def test_a_gemma_config_need_only_say_how_it_differs(checkpoint):
+    text = {
+        "hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34,
+        "sliding_window": 1024,
+    }  # fmt: skip
+    shape = read_shape(checkpoint(model_type="gemma3", text_config=text), None)
+    assert shape.weight_bytes == 2 * (3_880_263_168 - 137 * 2560 - 68 * 256)
+    assert shape.step_bytes([Context(4096)]) == shape.weight_bytes + (29 * 1024 + 5 * 4096) * 4096
 
 
 def test_a_window_limits_own_and_shared_tokens():
@@ -41,7 +31,9 @@ def test_a_window_limits_own_and_shared_tokens():
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
-        ({"model_type": "mixtral"}, "of type mixtral"),
+        ({"model_type": "t5"}, "model_type 't5'"),
+        ({"model_type": "mixtral"}, "has experts"),
+        ({"model_type": "qwen3_5_text"}, "recurrent layers"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
         ({"torch_dtype": "float32"}, "--dtype"),
         ({"num_attention_heads": 0}, "num_attention_heads"),

@@ -1,44 +1,18 @@
-"""The bytes that one generation step must read, from a model's config.json.
-
-`models.config` reads the same file for the engine, but it imports torch.
-"""
+"""The bytes that one generation step must read, from a model's config.json."""
 
 import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
+from redshard_router.settings import StartupError
 from redshard_server.bench.errors import BenchError
 from redshard_server.bench.flags import DTYPE_BYTES
-
-_FAMILIES: dict[str, dict[str, Any]] = {
-    "llama": {},
-    "mistral": {"sliding_window": 4096},
-    "qwen2": {"sliding_window": 4096},
-    "qwen3": {"sliding_window": 4096, "head_dim": 128},
-}
-_Size = Annotated[int, msgspec.Meta(gt=0)]
-
-
-class _Config(msgspec.Struct, kw_only=True):
-    model_type: str
-    vocab_size: _Size
-    hidden_size: _Size
-    intermediate_size: _Size
-    num_hidden_layers: _Size
-    num_attention_heads: _Size
-    num_key_value_heads: _Size | None = None
-    head_dim: _Size | None = None
-    dtype: str | None = None
-    torch_dtype: str | None = None
-    sliding_window: int | None = None
-    use_sliding_window: bool = False
-    max_window_layers: int = 28
-    layer_types: list[str] | None = None
+from redshard_server.models.families import LINEAR, ConfigFile, family_of, parse_file
 
 
 class Context(NamedTuple):
@@ -79,30 +53,33 @@ def read_shape(model: str, dtype: str | None) -> Shape:
         # Servers differ over whether they narrow a float32 checkpoint.
         if dtype not in ("bfloat16", "float16"):
             raise BenchError(f"{model} has dtype {dtype}; say what the server uses with --dtype")
-    hidden, heads = config.hidden_size, config.num_attention_heads
-    head = config.head_dim or hidden // heads
-    kv = 2 * (config.num_key_value_heads or heads) * head
+    hidden, (heads, kv_heads, head) = config.hidden_size, config.heads
+    kv = 2 * kv_heads * head
     layer = hidden * (2 * heads * head + kv + 3 * config.intermediate_size)
     # The output matrix is read whole, and the embedding only a row at a time.
     weights = config.num_hidden_layers * layer + config.vocab_size * hidden
     size = DTYPE_BYTES[dtype]
     return Shape(
-        dtype=dtype, weight_bytes=weights * size, kv_bytes=kv * size, windows=_windows(config)
+        dtype=dtype, weight_bytes=weights * size, kv_bytes=kv * size, windows=config.windows
     )
 
 
-def _read_config(model: str) -> _Config:
+def _read_config(model: str) -> ConfigFile:
     try:
         text = _find_config(model).read_text(encoding="utf-8-sig")
         raw = msgspec.json.decode(text, type=dict[str, Any])
-        family = str(raw.get("model_type"))
-        if family not in _FAMILIES:
-            raise BenchError(f"{model} is of type {family}, not one of {', '.join(_FAMILIES)}")
-        if raw.get("quantization_config"):
-            raise BenchError(f"{model} is quantised, so its shape does not give its size")
-        return msgspec.convert(_FAMILIES[family] | raw, _Config, strict=False)
+        config = parse_file(raw, model, family_of(raw, model))
+    except StartupError as error:
+        raise BenchError(str(error)) from error
     except (OSError, ValueError) as error:
         raise BenchError(f"cannot read the config.json of {model}: {error}") from error
+    if raw.get("quantization_config"):
+        raise BenchError(f"{model} is quantised, so its shape does not give its size")
+    if config.experts:
+        raise BenchError(f"{model} has experts, so what a step reads depends on their routing")
+    if LINEAR in config.kinds:
+        raise BenchError(f"{model} has recurrent layers, whose state each server keeps differently")
+    return config
 
 
 def _find_config(model: str) -> Path:
@@ -119,12 +96,3 @@ def _find_config(model: str) -> Path:
         return Path(cached if isinstance(cached, str) else hf_hub_download(model, "config.json"))
     except Exception as error:  # The hub, its transports and the disk have errors of their own.
         raise BenchError(missing) from error
-
-
-def _windows(config: _Config) -> tuple[int, ...]:
-    mistral, layers = config.model_type == "mistral", range(config.num_hidden_layers)
-    slides = mistral or (config.model_type != "llama" and config.use_sliding_window)
-    window = (config.sliding_window or 0) * slides
-    if config.layer_types:
-        return tuple(window * (kind == "sliding_attention") for kind in config.layer_types)
-    return tuple(window * (mistral or layer >= config.max_window_layers) for layer in layers)
