@@ -1,10 +1,13 @@
-"""What structured output and logprobs cost a running server, as a share of its plain throughput.
+"""What structured output, logprobs and adapters cost a server, as a share of its plain throughput.
 
 python -m benchmarks.features --url http://127.0.0.1:8000 --clients 64
+
+If the server lists adapters, the clients of one case share them out.
 """
 
 import argparse
 import asyncio
+import itertools
 import json
 import random
 import time
@@ -36,10 +39,11 @@ CASES: dict[str, dict[str, Any]] = {
 }
 
 
-async def rate(http: aiohttp.ClientSession, fields: dict[str, Any], clients: int) -> float:
+async def rate(http: aiohttp.ClientSession, variants: list[dict[str, Any]], clients: int) -> float:
+    """Clients take the variants in turn."""
     lengths = random.Random(0)
 
-    async def client(sizes: list[int]) -> int:
+    async def client(sizes: list[int], fields: dict[str, Any]) -> int:
         tokens = 0
         for size in sizes:
             body = fields | {
@@ -55,13 +59,20 @@ async def rate(http: aiohttp.ClientSession, fields: dict[str, Any], clients: int
 
     work = [[lengths.randint(100, 300) for _ in range(2)] for _ in range(clients)]
     start = time.perf_counter()
-    return sum(await asyncio.gather(*map(client, work))) / (time.perf_counter() - start)
+    tokens = await asyncio.gather(*map(client, work, itertools.cycle(variants)))
+    return sum(tokens) / (time.perf_counter() - start)
 
 
 async def compare(url: str, clients: int) -> None:
     async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0)) as http:
-        await rate(http, CASES["JSON schema"], 1)  # starts what compiles grammars
-        rates = {name: await rate(http, fields, clients) for name, fields in CASES.items()}
+        cases = {name: [fields] for name, fields in CASES.items()}
+        await rate(http, cases["JSON schema"], 1)  # starts what compiles grammars
+        async with http.get("/v1/models", raise_for_status=True) as reply:
+            models = (await reply.json())["data"]
+        if adapted := [CASES["plain"] | {"model": m["id"]} for m in models if m.get("parent")]:
+            cases[f"{len(adapted)} adapters"] = adapted
+            await rate(http, adapted, len(adapted))  # brings them to the device
+        rates = {name: await rate(http, variants, clients) for name, variants in cases.items()}
     for name, value in rates.items():
         print(f"{name}: {value:.0f} tokens/s, {value / rates['plain']:.0%}")
 
