@@ -64,7 +64,9 @@ class Quantised(NamedTuple):
 
         runs = -(-columns * scheme.bits // (16 * LANES))
         words = torch.empty(rows, runs * LANES // 2, dtype=torch.int32, device=device)
-        zeros = each_group(scheme.zeros) if scheme.zeros else None
+        # Triton lays out a matrix unit's operand to suit the narrowest load that feeds it.
+        held = torch.int16 if scheme.zeros == torch.uint8 else scheme.zeros
+        zeros = each_group(held) if held else None
         return cls(scheme, columns, words, each_group(scheme.scales), zeros, order)
 
     @property

@@ -33,15 +33,21 @@ class Sweep(NamedTuple):
 
 
 class Product(NamedTuple):
-    """A skinny product, for 16-bit values."""
+    """A fused product, for 16-bit values. A program takes a tile of `tokens` by `rows`."""
 
     tokens: int
-    """Serves up to this many tokens, with a weight of at least `least` rows."""
     least: int
+    """Serves a weight of at least this many rows."""
     rows: int
     depth: int
     warps: int
     stages: int
+    splits: int = 1
+    """Programs that share the inputs of a tile."""
+    slices: int = 1
+    """For quantised weights. Above 1, warps share the inputs of a tile instead of its rows."""
+    repeats: int = 1
+    """Serves up to this many times `tokens`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +62,12 @@ class Tuning:
     """Attention for prompts and shared prefixes."""
     products: tuple[Product, ...]
     """The first that fits is used. Where none does, the vendor's library is."""
+    four_bits: tuple[Product, ...]
+    eight_bits: tuple[Product, ...]
+    """The same for quantised weights, which the vendor's library takes after they are expanded."""
+    experts: tuple[Product, ...]
+    quantised_experts: tuple[Product, ...]
+    """Here `tokens` is an expert's, and the last serves any number."""
     measured: Mapping[tuple[Shape, int], Product | None] = field(default_factory=dict)
     """By shape and rung, what was fastest on this device. It overrides the table."""
     measured_sweeps: tuple[Sweep, Sweep] | None = None
@@ -67,8 +79,10 @@ class Tuning:
 
     def product(self, tokens: int, shape: Shape) -> Product | None:
         rung = next((rung for rung in RUNGS if tokens <= rung), 0)
-        table = self.products if shape.layout == "dense" else ()
-        fits = (p for p in table if tokens <= p.tokens and p.least <= shape.outputs)
+        narrow = shape.layout.startswith(("int4", "fp4"))
+        quantised = self.four_bits if narrow else self.eight_bits
+        table = self.products if shape.layout == "dense" else quantised
+        fits = (p for p in table if tokens <= p.tokens * p.repeats and p.least <= shape.outputs)
         return self.measured.get((shape, rung), next(fits, None))
 
     def sweeps(self, head_bytes: int) -> tuple[Sweep, Sweep]:
@@ -107,6 +121,32 @@ HOPPER = Tuning(
         Product(tokens=64, least=3000, rows=32, depth=128, warps=4, stages=6),
         Product(tokens=128, least=12000, rows=128, depth=128, warps=4, stages=3),
     ),
+    four_bits=(
+        Product(tokens=1, least=0, rows=8, depth=4096, warps=4, stages=1),
+        Product(tokens=16, least=0, rows=64, depth=256, warps=4, stages=4, splits=2),
+        Product(tokens=64, least=0, rows=64, depth=256, warps=4, stages=3, splits=2),
+        Product(tokens=128, least=0, rows=64, depth=128, warps=4, stages=3, repeats=4),
+    ),
+    eight_bits=(
+        Product(tokens=1, least=0, rows=8, depth=2048, warps=4, stages=1),
+        Product(tokens=16, least=0, rows=64, depth=256, warps=4, stages=4, splits=2),
+        Product(tokens=64, least=0, rows=64, depth=256, warps=4, stages=3, splits=2),
+        Product(tokens=128, least=0, rows=64, depth=128, warps=4, stages=3, repeats=4),
+    ),
+    experts=(
+        Product(tokens=1, least=8000, rows=2, depth=1024, warps=4, stages=1),
+        Product(tokens=1, least=0, rows=4, depth=1024, warps=4, stages=1),
+        Product(tokens=16, least=0, rows=64, depth=128, warps=4, stages=4),
+        Product(tokens=64, least=0, rows=128, depth=64, warps=4, stages=4),
+        Product(tokens=128, least=0, rows=256, depth=64, warps=8, stages=3),
+    ),
+    quantised_experts=(
+        Product(tokens=1, least=8000, rows=8, depth=4096, warps=4, stages=1),
+        Product(tokens=1, least=0, rows=4, depth=4096, warps=4, stages=1),
+        Product(tokens=16, least=0, rows=64, depth=256, warps=4, stages=3),
+        Product(tokens=64, least=0, rows=128, depth=128, warps=4, stages=3),
+        Product(tokens=128, least=0, rows=128, depth=128, warps=8, stages=3),
+    ),
 )
 CDNA = Tuning(
     free_tokens=128,
@@ -117,6 +157,31 @@ CDNA = Tuning(
         Product(tokens=1, least=0, rows=4, depth=2048, warps=4, stages=1),
         Product(tokens=16, least=0, rows=32, depth=256, warps=2, stages=2),
     ),
+    four_bits=(
+        Product(tokens=1, least=0, rows=8, depth=2048, warps=1, stages=1),
+        Product(tokens=16, least=0, rows=32, depth=256, warps=4, stages=2, slices=4),
+        Product(tokens=64, least=0, rows=64, depth=128, warps=4, stages=2, repeats=4),
+    ),
+    eight_bits=(
+        Product(tokens=1, least=0, rows=8, depth=1024, warps=1, stages=1),
+        Product(tokens=16, least=0, rows=32, depth=256, warps=4, stages=2, slices=4),
+        Product(tokens=64, least=0, rows=64, depth=128, warps=4, stages=2, repeats=4),
+    ),
+    experts=(
+        Product(tokens=1, least=0, rows=4, depth=1024, warps=4, stages=1),
+        Product(tokens=16, least=0, rows=64, depth=128, warps=4, stages=2),
+        Product(tokens=64, least=0, rows=128, depth=64, warps=4, stages=2),
+    ),
+    quantised_experts=(
+        Product(tokens=1, least=0, rows=4, depth=4096, warps=2, stages=1),
+        Product(tokens=16, least=0, rows=64, depth=128, warps=4, stages=1),
+        Product(tokens=64, least=0, rows=64, depth=64, warps=4, stages=1),
+    ),
+)
+_MODEST_EXPERTS = (
+    Product(tokens=1, least=0, rows=4, depth=1024, warps=4, stages=1),
+    Product(tokens=16, least=0, rows=32, depth=64, warps=4, stages=1),
+    Product(tokens=32, least=0, rows=64, depth=64, warps=4, stages=1),
 )
 MODEST = Tuning(
     free_tokens=128,
@@ -124,6 +189,16 @@ MODEST = Tuning(
     narrow_small=Sweep(lanes=16, keys=16, warps=2, stages=1, waves=4),
     wide=Sweep(lanes=64, keys=16, warps=4, stages=1, waves=2),
     products=(Product(tokens=1, least=0, rows=4, depth=1024, warps=4, stages=1),),
+    four_bits=(
+        Product(tokens=1, least=0, rows=4, depth=2048, warps=2, stages=1),
+        Product(tokens=16, least=0, rows=64, depth=64, warps=4, stages=1, repeats=4),
+    ),
+    eight_bits=(
+        Product(tokens=1, least=0, rows=4, depth=1024, warps=2, stages=1),
+        Product(tokens=16, least=0, rows=64, depth=64, warps=4, stages=1, repeats=4),
+    ),
+    experts=_MODEST_EXPERTS,
+    quantised_experts=_MODEST_EXPERTS,
 )
 """For RDNA, and for any architecture that has no table."""
 

@@ -24,7 +24,8 @@ needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 def triton_ops(product=None):
     """With no `product`, products go to the vendor's library between separate kernels."""
     products = (product._replace(least=0),) if product else ()
-    return TritonOps(replace(TUNING, products=products), Launcher())
+    tuning = replace(TUNING, products=products, four_bits=products, eight_bits=products)
+    return TritonOps(tuning, Launcher())
 
 
 def triton_attention(heads, dtype, max_entries=16, processors=8):

@@ -1,6 +1,6 @@
 """Compiles what a worker would launch on a GPU that is not here, and prints each kernel as JSON.
 
-python -m tests.kernels.cross_compile gfx90a llama-8b:bfloat16 smollm:float32
+python -m tests.kernels.cross_compile gfx90a llama-8b:bfloat16 smollm:float32 gptq:float16
 """
 
 import json
@@ -16,8 +16,10 @@ from triton.backends.compiler import GPUTarget
 from redshard_kernels.gpu.attention import TritonAttention
 from redshard_kernels.gpu.launcher import Launcher
 from redshard_kernels.gpu.ops import TritonOps
+from redshard_kernels.linear import Linear
+from redshard_kernels.quantised import Quantised, Scheme
 from redshard_kernels.tuning import tuning_for
-from redshard_kernels.types import Heads
+from redshard_kernels.types import Heads, Norm
 from redshard_server.models.config import ModelConfig
 from redshard_server.models.llama import Llama
 from redshard_server.models.place import Place
@@ -45,6 +47,15 @@ SHAPES = {
     },
 }  # fmt: skip
 
+LAYOUTS = {
+    "gptq": Scheme("int4", 128, torch.float16, torch.uint8),
+    "q4_k": Scheme("int4", 32, torch.float32, torch.float32),
+    "q5_k+q6_k": Scheme("int8", 16, torch.float32, torch.float32),
+    "int8": Scheme("int8", 0, torch.float32),
+    "fp8": Scheme("fp8", 128, torch.float32),
+    "mxfp4": Scheme("fp4", 32, torch.uint8),
+}
+
 
 class NoVendorProducts(TorchFunctionMode):
     """They would really run, on the CPU."""
@@ -53,6 +64,19 @@ class NoVendorProducts(TorchFunctionMode):
         if function is torch.nn.functional.linear:
             return args[0].new_empty(len(args[0]), len(args[1]))
         return args[0] if function is torch.Tensor.addmm_ else function(*args, **kwargs or {})
+
+
+def compile_products(architecture, layout, dtype):
+    """One quantised matrix, with every kind of launch that the table has for it."""
+    tuning, launcher = tuning_for(architecture), Launcher()
+    ops, width = TritonOps(tuning, launcher), 4096
+    order = torch.arange(width, dtype=torch.int32) if layout == "gptq" else None
+    linear = Linear(Quantised.empty(LAYOUTS[layout], width, width, torch.device("cpu"), order))
+    norm = Norm(torch.empty(width, dtype=dtype), 1e-5)
+    with launcher.compile_only() as kernels, NoVendorProducts():
+        for tokens in tuning.distinct_sizes:
+            ops.project_gated(torch.empty(tokens, width, dtype=dtype), norm, linear)
+    return kernels
 
 
 def compile_model(architecture, shape, dtype):
@@ -77,7 +101,8 @@ def main(architecture, *models):
     )
     for model in models:
         shape, dtype = model.split(":")
-        for kernel in compile_model(architecture, shape, getattr(torch, dtype)):
+        compile_all = compile_products if shape in LAYOUTS else compile_model
+        for kernel in compile_all(architecture, shape, getattr(torch, dtype)):
             usage = dict(re.findall(r"\.(vgpr_\w+): +(\d+)", kernel.asm.get("amdgcn", "")))
             row = {"model": model, "kernel": kernel.name, "lds": kernel.metadata.shared}
             print(json.dumps(row | {key: int(value) for key, value in usage.items()}))

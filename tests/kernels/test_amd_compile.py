@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 import warnings
@@ -11,20 +12,23 @@ from redshard_kernels import gpu
 
 pytest.importorskip("triton")
 
-HALF_PRECISION = ["llama-8b:bfloat16", "qwen:float16"]
+HALF_PRECISION = ["llama-8b:bfloat16", "qwen:float16", "gptq:bfloat16"]
+OTHER_LAYOUTS = ["q5_k+q6_k:float16", "fp8:bfloat16", "mxfp4:bfloat16"]
 
 
 def launched_kernels():
     """Every kernel of the package: a jitted function that no other one calls."""
     text = "".join(path.read_text() for path in Path(gpu.__file__).parent.glob("*.py"))
-    names = [part.partition("def ")[2].partition("(")[0] for part in text.split("@triton.jit")[1:]]
-    return {name for name in names if f" {name}(" not in text.replace(f"def {name}(", "")}
+    jitted = [part.partition("def ")[2] for part in text.split("@triton.jit")[1:]]
+    bodies = "".join(re.split(r"\n\n\n|\n\"\"\"", part)[0].partition("(")[2] for part in jitted)
+    names = [part.partition("(")[0] for part in jitted]
+    return {name for name in names if not re.search(rf"\b{name}\(", bodies)}
 
 
 @pytest.mark.parametrize(
     ("architecture", "models"),
     [
-        ("gfx90a", [*HALF_PRECISION, "smollm:bfloat16", "llama-8b:float32"]),
+        ("gfx90a", [*HALF_PRECISION, *OTHER_LAYOUTS, "smollm:bfloat16", "llama-8b:float32"]),
         ("gfx942", HALF_PRECISION),
         ("gfx1100", HALF_PRECISION),
         ("gfx1151", HALF_PRECISION),

@@ -3,11 +3,31 @@
 import pytest
 import torch
 
+from redshard_kernels.attention.check import TOLERANCE
+from redshard_kernels.check_quantised import QuantisedComparison
 from redshard_kernels.cpu import cpu_ops
 from redshard_kernels.linear import Linear
 from redshard_kernels.quantised import Quantised, Scheme
+from redshard_kernels.tuning import Product
+from tests.kernels.common import DEVICE, DTYPES, ON_GPU, triton_ops
 
 CPU = torch.device("cpu")
+SCHEMES = [
+    Scheme("int4", 128, torch.float16),
+    Scheme("int4", 64, torch.bfloat16, torch.uint8),
+    Scheme("int4", 16, torch.float32, torch.float32),
+    Scheme("int8", 0, torch.float16, torch.uint8),
+    Scheme("int8", 16, torch.float32),
+    Scheme("int8", 32, torch.float32, torch.float32),
+    Scheme("fp8", 128, torch.float32),
+    Scheme("fp4", 32, torch.uint8),
+]
+WAYS = {
+    "lone": (Product(1, 0, rows=64, depth=256, warps=4, stages=1), 1),
+    "sliced": (Product(16, 0, rows=64, depth=256, warps=4, stages=2, slices=4), 5),
+    "tiled": (Product(16, 0, rows=64, depth=128, warps=4, stages=2, splits=2, repeats=2), 19),
+    "expanded": (None, 3),
+}
 
 
 @pytest.mark.parametrize(
@@ -46,3 +66,37 @@ def test_a_matrix_written_in_pieces_multiplies_its_inputs_in_order(code):
     ops.project_add(x, linear, total)
     torch.testing.assert_close(ops.project(x, None, linear), expected, atol=0.01, rtol=0)
     torch.testing.assert_close(total, expected + 1, atol=0.01, rtol=0)
+
+
+def compare(scheme, dtype, way, reordered=False):
+    product, count = WAYS[way]
+    return QuantisedComparison(triton_ops(product), dtype, DEVICE, scheme, reordered), count
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("scheme", SCHEMES, ids=lambda scheme: scheme.name)
+def test_products(scheme, way):
+    dtype = DTYPES[(SCHEMES.index(scheme) + list(WAYS).index(way)) % len(DTYPES)]
+    comparison, count = compare(scheme, dtype, way)
+    assert comparison.product_error(count) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_reordered_inputs_and_rope(way):
+    comparison, count = compare(SCHEMES[1], DTYPES[-1], way, reordered=True)
+    assert comparison.product_error(count) < TOLERANCE[DTYPES[-1]]
+    assert comparison.qkv_error(count, head_norms=False) < TOLERANCE[DTYPES[-1]]
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("code", ["int4", "int8", "fp4", "fp8"])
+def test_every_code_is_decoded_exactly(code, dtype):
+    """Subnormal ones too, which a tolerance on a sum would not miss."""
+    matrix = Quantised.empty(Scheme(code, 0, torch.float32), 256, 64, DEVICE)
+    codes = (torch.arange(256)[:, None] + torch.arange(64)) % 2**matrix.scheme.bits
+    matrix.write(codes.masked_fill(codes & 127 == 127, 0), torch.tensor(0.5))
+    x, expected = torch.eye(64, dtype=dtype, device=DEVICE), matrix.dequantise()
+    assert torch.equal(triton_ops().products.expand(matrix, x).float(), expected)
+    for way, columns in [("lone", slice(21, 22)), ("sliced", slice(24, 40))]:
+        ops = triton_ops(WAYS[way][0]._replace(rows=64 if ON_GPU else 256))
+        assert torch.equal(ops.project(x[columns], None, Linear(matrix)).T, expected[:, columns])

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 import triton
 
 
@@ -14,6 +15,7 @@ class Launcher:
         self._compiling: list[Any] | None = None
 
     def __call__(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+        options["enable_fp_fusion"] = True  # Triton 3.10 turns it off by default
         compiled = kernel.run(*args, grid=grid, warmup=self._compiling is not None, **options)
         if self._compiling is not None:
             self._compiling.append(compiled)
@@ -34,5 +36,6 @@ class Launcher:
 
 def load(kernels: list[Any]) -> None:
     """Builds the kernels' host stubs side by side. A first launch would build one at a time."""
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    device = torch.cuda.current_device()  # a kernel is loaded on its thread's device
+    with ThreadPoolExecutor(os.cpu_count(), "", torch.cuda.set_device, (device,)) as pool:
         list(pool.map(lambda kernel: kernel.run, kernels))

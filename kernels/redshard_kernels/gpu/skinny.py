@@ -8,17 +8,22 @@ import triton
 import triton.language as tl
 
 from redshard_kernels.gpu.pointwise import gate, rotate_and_store
+from redshard_kernels.gpu.sums import row_sums
 
 
 @triton.jit(do_not_specialize=["count"])
 def skinny_product(
     x: tl.tensor,
-    weight: tl.tensor,
     bias: tl.tensor,
     gain: tl.tensor,
     eps: tl.tensor,
     out: tl.tensor,
     count: tl.tensor,
+    parts: tl.tensor,
+    arrivals: tl.tensor,
+    weight: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
     rope: tl.tensor,
     positions: tl.tensor,
     slots: tl.tensor,
@@ -26,6 +31,8 @@ def skinny_product(
     values: tl.tensor,
     N: tl.constexpr,
     K: tl.constexpr,
+    CODE: tl.constexpr,
+    GROUP: tl.constexpr,
     THEN: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -33,29 +40,50 @@ def skinny_product(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    SLICES: tl.constexpr,
+    SPLITS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """`x @ weight.T`, with `x` normed if there is a `gain`. THEN is store, add, rope or a gate.
 
     Gating and RoPE each combine two outputs that lie `half` apart, so for those a block takes its
     weight rows in such pairs.
     """
-    token = tl.arange(0, BLOCK_M)[:, None]
+    token = tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     paired: tl.constexpr = THEN != "store" and THEN != "add"
     half: tl.constexpr = SIZE // 2 if THEN == "rope" else N // 2
-    inside = n < N
+    inside, target = n < N, out + token.to(tl.int64) * N + n[None, :]
     if paired:
         n = n // 2 // half * 2 * half + n // 2 % half + n % 2 * half
     n = tl.where(inside, n, 0)
     mask = (token < count) & inside[None, :]
-    if THEN == "add":  # these loads come first, so that they overlap the product
-        residual = tl.load(out + token * N + n[None, :], mask=mask)
+    early: tl.constexpr = BLOCK_M * BLOCK_N <= 8192  # in a larger tile it would crowd the registers
+    if THEN == "add" and early:  # these loads come first, so that they overlap the product
+        residual = tl.load(target, mask=mask)
     if THEN == "rope":
         angles = rope + tl.load(positions + token, mask=token < count, other=0).to(tl.int64) * SIZE
         slot = tl.load(slots + token, mask=token < count, other=0)
 
-    rows = weight + n.to(tl.int64)[:, None] * K
-    y = _product(x + token * K, token < count, rows, gain, eps, K, BLOCK_M, BLOCK_N, BLOCK_K)
+    # In a tall tile, reading the last token again costs less than a mask.
+    source = tl.minimum(token, count - 1) if BLOCK_M > 64 else token
+    y = row_sums(
+        x + source * K, (token < count) | (BLOCK_M > 64), n, weight, scales, zeros, gain, eps, K,
+        CODE, GROUP, BLOCK_K, SLICES, SPLITS, tl.program_id(2) if SPLITS > 1 else 0, STAGES,
+    )  # fmt: skip
+    if SPLITS > 1:  # a tile's last program to finish adds up the parts, always in the same order
+        tile = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
+        cell = tl.arange(0, BLOCK_M)[:, None] * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+        first = parts + tile.to(tl.int64) * (SPLITS * BLOCK_M * BLOCK_N) + cell
+        tl.store(first + tl.program_id(2) * (BLOCK_M * BLOCK_N), y, mask=token < count)
+        tl.debug_barrier()
+        if tl.atomic_add(arrivals + tile, 1, sem="acq_rel") < SPLITS - 1:
+            return
+        tl.store(arrivals + tile, 0)
+        y = tl.zeros_like(y)
+        for split in tl.static_range(SPLITS):
+            part = first + split * BLOCK_M * BLOCK_N
+            y += tl.load(part, mask=token < count, other=0.0, cache_modifier=".cg")
     if bias is not None:
         y += tl.load(bias + n)[None, :].to(tl.float32)
 
@@ -72,41 +100,5 @@ def skinny_product(
             )  # fmt: skip
     else:
         if THEN == "add":
-            y += residual.to(tl.float32)
-        column = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
-        tl.store(out + token.to(tl.int64) * N + column, y, mask=mask)
-
-
-@triton.jit
-def _product(
-    tokens: tl.tensor,
-    real: tl.tensor,
-    rows: tl.tensor,
-    gain: tl.tensor,
-    eps: tl.tensor,
-    K: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-) -> tl.tensor:
-    """The norm's scale is the same across a token, so it is applied once, after the sum."""
-    total = tl.zeros((BLOCK_N, BLOCK_K) if BLOCK_M == 1 else (BLOCK_M, BLOCK_N), tl.float32)
-    squares = tl.zeros((BLOCK_M, BLOCK_K), tl.float32)
-    for start in range(0, K, BLOCK_K):
-        k = start + tl.arange(0, BLOCK_K)[None, :]
-        inside = (k < K) | (K % BLOCK_K == 0)
-        w = tl.load(rows + k, mask=inside, other=0.0, eviction_policy="evict_first")
-        a = tl.load(tokens + k, mask=inside & (real | (BLOCK_M == 1)), other=0.0)
-        if gain is not None:
-            a = a.to(tl.float32)
-            squares += a * a
-            a *= tl.load(gain + k, mask=inside, other=0.0).to(tl.float32)
-        if BLOCK_M == 1:
-            total += w.to(tl.float32) * a.to(tl.float32)
-        else:
-            total = tl.dot(a.to(w.dtype), tl.trans(w), total, input_precision="ieee")
-    if BLOCK_M == 1:
-        total = tl.sum(total, axis=1)[None, :]
-    if gain is not None:
-        total *= tl.rsqrt(tl.sum(squares, axis=1, keep_dims=True) / K + eps)
-    return total
+            y += (residual if early else tl.load(target, mask=mask)).to(tl.float32)
+        tl.store(target, y, mask=mask)
