@@ -119,10 +119,9 @@ def _load_on_cpu(
     model.pack()
     log.info("Attention: torch, as this is the CPU")
     worker = ShardWorker(model, TorchAttention(model.heads), *sizes)
-    return worker, cpu_room(worker, sharers), _CPU_FREE_TOKENS
     if worker.adapters:  # they learn from a pass which products there are
         worker.rehearse([1], [])
-    return worker, cpu_room(worker), _CPU_FREE_TOKENS
+    return worker, cpu_room(worker, sharers), _CPU_FREE_TOKENS
 
 
 def _load_on_gpu(
