@@ -4,13 +4,17 @@ import json
 import subprocess
 import sys
 
+import openai
 import pytest
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from redshard_router.messages import Request
 from redshard_router.settings import StartupError
-from tests.models.common import random_model
+from tests.api.harness import MODEL, RealServer
+from tests.models.common import greedy, random_model
 from tests.models.sweep import small_engine, small_model, worst_error
+from tests.text.checkpoints import GPT2, hub_tokenizer
 
 LONG_ROPE = {
     "rope_type": "longrope", "rope_theta": 1e4, "factor": 4.0, "short_factor": [1.5] * 8,
@@ -123,3 +127,21 @@ def test_remote_code_needs_trust_and_is_probed_finely_in_16_bits(tmp_path, monke
 def test_native_models_do_not_import_transformers():
     code = "import sys, redshard_server.worker.startup; sys.exit('transformers' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_real_gpt2_over_http(tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(hub_tokenizer(GPT2))
+    prompts = [tokenizer.encode(text) for text in ("The lighthouse keeper climbed " * 15, "In")]
+    with RealServer(GPT2, tmp_path, "--max-num-batched-tokens=48") as server:
+        model = AutoModelForCausalLM.from_pretrained(GPT2)
+        expected = [tokenizer.decode(greedy(model, prompt, 8)) for prompt in prompts]
+        for cached in (0, 48):
+            reply = server.client.completions.create(
+                model=MODEL, prompt=prompts, max_tokens=8, temperature=0
+            )
+            assert [choice.text for choice in reply.choices] == expected
+            assert reply.usage.prompt_tokens_details.cached_tokens == cached
+        with pytest.raises(openai.BadRequestError, match="chat template"):
+            server.client.chat.completions.create(
+                model=MODEL, messages=[{"role": "user", "content": "hi"}]
+            )
