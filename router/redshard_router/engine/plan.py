@@ -31,6 +31,8 @@ class Capacity(Struct, frozen=True, kw_only=True):
     pages of that many last tokens. The first has none."""
     states: int = 0
     """Slots for recurrent state, numbered from 1, if the model has any."""
+    rope_switch: int = 0
+    """Under long RoPE, a sequence longer than this has other angles for all of its tokens."""
     adapters: int = 0
     """Slots for LoRA adapters."""
     weight_bytes: int = 0
@@ -52,6 +54,8 @@ class Admission(Struct):
     """Each group's pages for the cached tokens. A page that is not needed is 0."""
     sampling: Sampling
     state: int = 0
+    rope_shift: int = 0
+    """Added to its positions to find their angles: 0 or `Capacity.rope_switch`."""
     masked_until: int = 0
     """A token at an earlier position is drawn under the row's mask."""
     banned: frozenset[int] = frozenset()

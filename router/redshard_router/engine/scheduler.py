@@ -172,8 +172,9 @@ class Scheduler:
     def _make_room(self) -> list[Sequence] | None:
         """Gives pages to each sequence that has filled its last, and returns those with work.
 
-        When pages run out the last sequence is preempted, so the first always progresses.
-        That needs all its tokens confirmed: with a step in flight, this returns None instead.
+        When pages run out the last sequence is preempted, so the first always progresses. So is
+        one that has outgrown its rotary angles. That needs all its tokens confirmed: with a step
+        in flight, this returns None instead.
         """
         page_size, tables = self.capacity.page_size, self.tables
         while self._prompts:
@@ -186,11 +187,13 @@ class Scheduler:
             full = [s for s in active if s.scheduled == len(s.pages) * page_size]
             for sequence in full:
                 tables.settle(sequence)
-            if len(full) * len(tables.windows) <= self.pool.available:
+            switching = active if self.capacity.rope_switch else []
+            outgrown = next((s for s in switching if s.rope_shift != tables.rope_shift(s)), None)
+            if not outgrown and len(full) * len(tables.windows) <= self.pool.available:
                 break
             if self._in_flight:
                 return None
-            victim = self.running[-1]
+            victim = outgrown or self.running[-1]
             self._release(victim)
             insort(self.waiting, victim, key=_PRECEDENCE)
             self._update.preemptions += 1

@@ -33,6 +33,7 @@ class Sequence:
         self.pages: list[int] = []
         """The first of those tables."""
         self.state = 0
+        self.rope_shift = 0
         self.marks: list[int] = []
         """The positions at which its recurrent state is to be cached, last first."""
         self.scheduled = 0
@@ -53,6 +54,7 @@ class Sequence:
         admission = Admission(
             self.row, tokens, prompt, self.scheduled, tables, request.sampling, self.state
         )
+        admission.rope_shift = self.rope_shift
         if self.guide:
             admission.masked_until = self.limit
         elif request.min_tokens and request.stop_tokens:

@@ -31,11 +31,16 @@ class Tables:
         self.pool = PagePool(capacity.pages)
         self.states = States(capacity.states, self.size, caching) if capacity.states else None
         self._labels = [bytes([group]) for group in range(len(self.windows))]
+        self._switch = capacity.rope_switch
+
+    def rope_shift(self, sequence: Sequence) -> int:
+        """At its present length. Keys that were stored under another are of no use to it."""
+        return self._switch if sequence.length > self._switch else 0
 
     def find(self, sequence: Sequence) -> Hit:
         """The longest prefix for which everything is cached. Nothing is held."""
         tokens, step = sequence.tokens[: sequence.reusable].tobytes(), self.size * TOKEN_BYTES
-        names: list[Name] = [sequence.request.cache_root]
+        names: list[Name] = [f"{self.rope_shift(sequence)}:{sequence.request.cache_root}"]
         tables: list[list[int]] = [[]]
         for at in range(0, len(tokens), step):
             if not (node := self.pool.find(names[-1], tokens[at : at + step])):
@@ -65,6 +70,7 @@ class Tables:
     def take(self, sequence: Sequence, hit: Hit) -> None:
         sequence.tables, sequence.pages, sequence.prefix = hit.tables, hit.tables[0], hit.name
         sequence.scheduled = sequence.published = len(sequence.pages) * self.size
+        sequence.rope_shift = self.rope_shift(sequence)
         self.pool.hold(_held(sequence))
         if self.states:
             self.states.take(sequence, hit.matched)

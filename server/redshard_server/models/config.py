@@ -20,7 +20,7 @@ from redshard_server.models.families import (
     family_of,
     parse_file,
 )
-from redshard_server.models.rope import read_rope
+from redshard_server.models.rope import read_rope, rope_switch
 
 T = TypeVar("T")
 
@@ -75,6 +75,10 @@ class ModelConfig:
     """The checkpoint stores queries, keys and values as one matrix, and the gate with `up`."""
     unused: tuple[str, ...] = ()
     """Modules that a checkpoint may hold and that text does not need."""
+
+    @property
+    def rope_switch(self) -> int:
+        return rope_switch(self.rope, self.max_length)
 
 
 def read_json(path: Path, kind: type[T]) -> T:

@@ -57,7 +57,10 @@ FAMILIES = {
     "llama": Family({"max_position_embeddings": 2048}, {"sliding_window": None}, {}),
     "mistral": Family({"max_position_embeddings": 131072, "sliding_window": 4096}, _UNBIASED, {}),
     "phi3": Family(
-        {"max_position_embeddings": 4096, "rms_norm_eps": 1e-5},
+        {
+            "max_position_embeddings": 4096, "original_max_position_embeddings": 4096,
+            "rms_norm_eps": 1e-5,
+        },
         _UNBIASED,
         {"stacked": True, "partial_rotary": True},
     ),
@@ -135,6 +138,7 @@ class ConfigFile(msgspec.Struct, kw_only=True):
     rope_local_base_freq: float | None = None
     rope_scaling: dict[str, Any] | None = None
     rope_parameters: dict[str, Any] | None = None
+    original_max_position_embeddings: _Size | None = None
     partial_rotary_factor: float | None = None
     sliding_window: int | None = None
     use_sliding_window: bool = True

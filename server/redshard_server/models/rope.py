@@ -36,18 +36,28 @@ def _yarn(frequency: Tensor, rope: dict[str, Any]) -> Tensor:
 
 def _yarn_gain(rope: dict[str, Any]) -> float:
     """Sharpens attention, to make up for the longer context."""
-    if rope.get("attention_factor") is not None:
-        return float(rope["attention_factor"])
     growth = 0.1 * math.log(max(1, rope["factor"]))
     above, below = rope.get("mscale"), rope.get("mscale_all_dim")
     return (1 + above * growth) / (1 + below * growth) if above and below else 1 + growth
 
 
+def _long_gain(rope: dict[str, Any]) -> float:
+    return math.sqrt(1 + math.log(max(1, rope["factor"]), rope["original_max_position_embeddings"]))
+
+
+def _divided(frequency: Tensor, divisors: list[float]) -> Tensor:
+    if len(divisors) != len(frequency):
+        raise StartupError(f"RoPE has {len(frequency)} frequencies, but {len(divisors)} factors")
+    return frequency / torch.tensor(divisors)
+
+
+_GAINS = {"yarn": _yarn_gain, "longrope": _long_gain}
 SCALINGS: dict[str, Callable[[Tensor, dict[str, Any]], Tensor]] = {
     "default": lambda frequency, rope: frequency,
     "linear": lambda frequency, rope: frequency / rope["factor"],
-    "divided": lambda frequency, rope: frequency / torch.tensor(rope["divisors"]),  # as in GGUF
+    "divided": lambda frequency, rope: _divided(frequency, rope["divisors"]),  # as in GGUF
     "llama3": _llama3,
+    "longrope": lambda frequency, rope: _divided(frequency, rope["short_factor"]),
     "yarn": _yarn,
 }
 
@@ -70,10 +80,15 @@ def read_rope(file: ConfigFile, kind: str) -> dict[str, Any]:
         "original_max_position_embeddings": file.max_position_embeddings,
         **{key: value for key, value in given.items() if value is not None},
     }
+    if "long_factor" in rope and rope["rope_type"] in ("longrope", "su", "yarn"):  # its old names
+        original = file.original_max_position_embeddings or rope["original_max_position_embeddings"]
+        rope |= {"rope_type": "longrope", "original_max_position_embeddings": original}
+        rope.setdefault("factor", file.max_position_embeddings / original)
     if (name := rope["rope_type"]) not in SCALINGS:
         raise Unsupported(f"RoPE type {name!r} is not supported; these are: {', '.join(SCALINGS)}")
     try:
-        _frequencies(rope, file.heads[2])
+        for own in (rope, _stretched(rope)) if name == "longrope" else (rope,):
+            _frequencies(own, file.heads[2])
     except KeyError as error:
         raise StartupError(f"config.json lacks {error}, which RoPE type {name!r} needs") from error
     return rope
@@ -85,9 +100,30 @@ def _frequencies(rope: dict[str, Any], size: int) -> Tensor:
     return SCALINGS[rope["rope_type"]](plain, rope)
 
 
+def rope_switch(rope: dict[str, Any], length: int) -> int:
+    """The longest sequence that has the short factors, if any within `length` is longer, or 0."""
+    if rope.get("rope_type") != "longrope":
+        return 0
+    original: int = rope["original_max_position_embeddings"]
+    return original if original < length else 0
+
+
 def rope_table(rope: dict[str, Any], size: int, length: int, device: torch.device) -> Tensor:
-    """float32 (length, the part of a head that turns): cosines, then sines."""
-    frequency = _frequencies(rope, size).to(device)
-    angles = torch.arange(length, device=device).float()[:, None] * frequency
+    """float32 (length, the part of a head that turns): cosines, then sines.
+
+    With a `rope_switch`, that many rows for short sequences come first.
+    """
+    parts = [(length, rope)]
+    if switch := rope_switch(rope, length):
+        parts = [(switch, rope), (length, _stretched(rope))]
+    angles = torch.cat([
+        torch.arange(count, device=device).float()[:, None] * _frequencies(own, size).to(device)
+        for count, own in parts
+    ])  # fmt: skip
     table = torch.cat([angles.cos(), angles.sin()], dim=1)
-    return table * _yarn_gain(rope) if rope["rope_type"] == "yarn" else table
+    gain = _GAINS.get(rope["rope_type"])
+    return table * (rope.get("attention_factor") or gain(rope)) if gain else table
+
+
+def _stretched(rope: dict[str, Any]) -> dict[str, Any]:
+    return rope | {"short_factor": rope["long_factor"]}

@@ -21,6 +21,7 @@ from redshard_server.worker.admissions import admit
 from redshard_server.worker.graphs import Graphs, padded_sizes
 from redshard_server.worker.groups import Groups
 from redshard_server.worker.head import Head
+from redshard_server.worker.rope_shifts import RopeShifts
 from redshard_server.worker.staging import Flight, Staging
 from redshard_server.worker.transfer import to_device
 
@@ -38,6 +39,9 @@ class ShardWorker:
         self.rows = Rows(max_rows, model.config.max_length, model.config.vocab, device, groups)
         self.head = Head(model, self.rows, vocab)
         self.adapters = adapters_of(model)
+        self.shifts = (
+            RopeShifts(max_rows, step_tokens, device) if model.config.rope_switch else None
+        )
         self.graphs = Graphs()
         self.token_sizes: Sequence[int]
         self.token_sizes, self.pick_sizes = (
@@ -79,6 +83,8 @@ class ShardWorker:
 
         if plan.admissions:
             admit(self.rows, plan.admissions)
+        if self.shifts:
+            self.shifts.send(plan)
         for source, target in plan.copies:
             self.states[target] = self.states[source]
         prepared = [
@@ -174,8 +180,9 @@ class ShardWorker:
             for group, own_window in enumerate(self.groups.windows):
                 if own_window == window:
                     attends[group] = part.bind(own, positions, self.rows.pages[:, group])
+        shifted = self.shifts.apply(positions) if self.shifts else positions
         layers = [
-            _layer(Inputs(tokens, positions, slots[group]), self.caches[place], attends[group])
+            _layer(Inputs(tokens, shifted, slots[group]), self.caches[place], attends[group])
             for group, place in self.groups.places
         ]
         recurrence = Recurrence(entries, positions, self.rows.state, self.states)

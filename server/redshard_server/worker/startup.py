@@ -86,6 +86,7 @@ def start_worker(start: Start, post: Post | None = None) -> tuple[ShardWorker, C
         page_bytes=worker.page_bytes,
         windows=worker.groups.kept,
         stages=place.stages,
+        rope_switch=config.rope_switch,
         states=states,
     )
     timeout = _STEP_TIMEOUTS[device.type]
