@@ -156,6 +156,33 @@ def test_a_modules_tensors_may_lie_in_several_shards(tmp_path):
     assert "lacks 1.safetensors" in refusal(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("family", "writer"),
+    [("gpt-oss", writers.mxfp4), ("qwen3-moe", awq), ("mixtral", WRITERS["fp8-blocks-e8m0"])],
+)
+def test_a_mixture_of_experts_stays_quantised(tmp_path, family, writer):
+    model = small_model(family, intermediate_size=96)
+    writer(tmp_path, model)
+    mixture = declare(tmp_path).parts[-1].mixture
+    assert isinstance(mixture.gate_up.weight, Quantised)
+    assert isinstance(mixture.down.weight, Quantised)
+    assert serves(tmp_path, model)
+
+
+@pytest.mark.parametrize("inputs", [Span.all(256), Span(256, 64, 192)])
+def test_each_expert_has_an_order_of_its_own(tmp_path, inputs):
+    model = small_model("mixtral", num_hidden_layers=1)
+    gptq(tmp_path, model, desc_act=True, sym=False)
+    weights = weights_of(tmp_path)
+    parts = [(f"model.layers.0.mlp.experts.{at}.down_proj", Span.all(128)) for at in range(4)]
+    stacked = weights.linear(parts, inputs, experts=4)
+    weights.fill()
+    for at, wanted in enumerate(model.model.layers[0].mlp.experts.down_proj.data):
+        own = stacked.rows(128 * at, 128 * (at + 1))
+        own = own._replace(weight=own.weight._replace(order=stacked.weight.order[at]))
+        assert torch.equal(matrix(own, inputs.size), wanted[:, inputs.start : inputs.stop])
+
+
 @pytest.mark.parametrize("form", ["mxfp4", "transposed", "halves"])
 def test_experts_in_one_tensor(tmp_path, form):
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors

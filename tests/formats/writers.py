@@ -17,11 +17,30 @@ def small_model(family="llama", **changes):
 
 def write(folder, model, config, convert, dense=("lm_head",)):
     """`convert` gives a module's tensors and what they stand for, from its name and weight."""
-    tensors = {name: value.clone() for name, value in model.state_dict().items()}
-    for name, module in model.named_modules():
-        if isinstance(module, torch.nn.Linear) and not name.endswith(tuple(dense)):
-            own, module.weight.data = convert(name, tensors.pop(f"{name}.weight"))
+    state = model.state_dict()
+    tensors = {name: value.clone() for name, value in state.items() if ".experts." not in name}
+    for name, weight in matrices(model):
+        if not name.endswith(tuple(dense)):
+            tensors.pop(f"{name}.weight", None)
+            own, exact = convert(name, weight.clone())
             tensors |= {f"{name}.{key}": value.contiguous() for key, value in own.items()}
+            weight.copy_(exact)
+    save(folder, model, config, tensors)
+
+
+def matrices(model):
+    """Quantised checkpoints have a module for each expert, though Transformers holds them fused."""
+    for name, module in model.named_modules():
+        if isinstance(module, torch.nn.Linear):
+            yield name, module.weight.data
+        elif name.endswith(".experts"):
+            for at, down in enumerate(module.down_proj.data):
+                three = (*module.gate_up_proj.data[at].chunk(2), down)
+                for part, weight in zip(("gate", "up", "down"), three, strict=True):
+                    yield f"{name}.{at}.{part}_proj", weight
+
+
+def save(folder, model, config, tensors):
     save_file(tensors, folder / "model.safetensors")
     whole = json.loads(model.config.to_json_string()) | {"quantization_config": config}
     (folder / "config.json").write_text(json.dumps(whole))
@@ -151,3 +170,17 @@ def compressed_act_order(folder, model):
         "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
     }  # fmt: skip
     write(folder, model, config, convert)
+
+
+def mxfp4(folder, model):
+    """Random blocks, which Transformers' own code expands."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    tensors = dict(model.state_dict())
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        count, inputs, outputs = (weight := tensors.pop(name)).shape
+        blocks = torch.randint(256, (count, outputs, inputs // 32, 16), dtype=torch.uint8)
+        scales = torch.randint(121, 125, blocks.shape[:3], dtype=torch.uint8)
+        weight.copy_(convert_moe_packed_tensors(blocks, scales, dtype=torch.float32))
+        tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+    save(folder, model, {"quant_method": "mxfp4"}, tensors)

@@ -6,6 +6,7 @@ from safetensors.torch import load_file, save_file
 
 from redshard_router.messages import Request
 from redshard_router.settings import Settings, StartupError
+from redshard_server.models.config import Unsupported, read_config
 from redshard_server.worker import device
 from tests.models.common import LLAMA3, YARN, Engine, greedy, random_model
 
@@ -118,13 +119,25 @@ def test_bad_weights_are_refused(model, tmp_path, changes, cause):
     [
         ({"rope_parameters": {"rope_type": "spiral"}}, "RoPE type 'spiral'"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "RoPE type 'dynamic'"),
-        ({"rope_parameters": {"rope_type": "linear"}}, "lacks 'factor'"),
         ({"rope_parameters": {"full_attention": LLAMA3}}, "each layer type"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"model_type": "t5"}, "model_type 't5'"),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
+    ],
+)
+def test_a_config_that_the_native_decoder_cannot_honour_is_passed_on(
+    model, tmp_path, changes, cause
+):
+    edit_config(tmp_path, **changes)
+    with pytest.raises(Unsupported, match=cause):
+        read_config(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"rope_parameters": {"rope_type": "linear"}}, "lacks 'factor'"),
         ({"hidden_size": ...}, "hidden_size"),
-        ({"quantization_config": {"quant_method": "hqq"}}, "quant_method 'hqq'"),
     ],
 )
 def test_a_config_that_cannot_be_honoured_is_refused(model, tmp_path, changes, cause):

@@ -90,17 +90,23 @@ class Weights:
         return self._floats(sources, rest, dtype)
 
     def linear(
-        self, parts: Parts, inputs: Span, bias: bool = False, quantize: bool = True
+        self,
+        parts: Parts,
+        inputs: Span,
+        bias: bool = False,
+        quantize: bool = True,
+        experts: int = 1,
     ) -> Linear:
         """`parts` names modules. Where ranks split the inputs, only the first has the bias.
 
-        Without `quantize` it is quantised only if the files say so, as is the head.
+        Without `quantize` it is quantised only if the files say so, as is the head. If the parts
+        belong to several `experts` in turn, each may have an order of inputs of its own.
         """
         source = self._source if quantize or self.stored else self._dense
         sources = [(source(f"{name}.weight", rows, inputs), rows) for name, rows in parts]
         biases = self.tensor([(f"{name}.bias", rows) for name, rows in parts]) if bias else None
         quantize = quantize and not parts[0][0].endswith(HEAD)
-        return self._linear(Declared(parts, inputs), sources, biases, quantize)
+        return self._linear(Declared(parts, inputs), sources, biases, quantize, experts)
 
     def experts(
         self,
@@ -138,7 +144,7 @@ class Weights:
             whole = stored.claim(f"{name}_bias", (count, outputs))
             biases = self._floats([(whole[pick], rows) for pick in picks], ())
         sources = [(matrix, rows) for matrix in matrices]
-        return self._linear(Declared([(name, rows)] * len(picks), inputs), sources, biases, True)
+        return self._linear(Declared([(name, rows)] * len(picks), inputs), sources, biases)
 
     def norm(self, name: str, size: int, eps: float) -> Norm:
         return Norm(self.tensor([(f"{name}.weight", Span.all(size))]), eps)
@@ -195,14 +201,15 @@ class Weights:
         declared: Declared,
         sources: Sequence[tuple[Source, Span]],
         biases: Tensor | None,
-        quantize: bool,
+        quantize: bool = True,
+        experts: int = 1,
     ) -> Linear:
         name, inputs = declared.parts[0][0], declared.inputs
         if not inputs.size:
             raise StartupError(f"{name} is too small to share among so many GPUs")
         layout = Layout(self.rounding) if self.rounding and quantize else None
         if coded := [source for source, _ in sources if isinstance(source, Coded)]:
-            layout = common_layout(coded, inputs) if len(coded) == len(sources) else None
+            layout = common_layout(coded, inputs, experts) if len(coded) == len(sources) else None
             if layout is None:
                 self._expanded.add(name)
         weight = self._declare(Stack(sources, [inputs], layout, self.dtype, self.device))

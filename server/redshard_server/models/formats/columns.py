@@ -12,13 +12,23 @@ from redshard_kernels.quantised import LANES, Scheme
 from redshard_server.models.formats.base import Block, Coded
 from redshard_server.models.place import Span
 
-_LARGEST_GROUP = 1024
+_SIZES = [LANES << power for power in range(7)]
+"""Of groups."""
 
 
 class Layout(NamedTuple):
     scheme: Scheme
     order: Tensor | None = None
-    """For each column, its input among this rank's, or -1 if it only fills up a group."""
+    """For each column, its input among this rank's, or -1 if it only fills up a group.
+
+    Where experts differ in it, it has a row for each.
+    """
+
+    def at(self, row: int, rows: int) -> "Layout":
+        """That of one of a stack's rows."""
+        if self.order is None or self.order.ndim == 1:
+            return self
+        return self._replace(order=self.order[row * len(self.order) // rows])
 
     def arrange(self, matrix: Coded, block: Block, inputs: Span) -> Block:
         """From the matrix's own scheme and groups to these."""
@@ -40,17 +50,18 @@ class Layout(NamedTuple):
         return Block(codes, scales, zeros)
 
 
-def common_layout(matrices: Sequence[Coded], inputs: Span) -> Layout | None:
+def common_layout(matrices: Sequence[Coded], inputs: Span, experts: int) -> Layout | None:
+    """The matrices belong to each of so many `experts` in turn."""
     scheme = _common_scheme({matrix.scheme for matrix in matrices})
     if scheme is None:
         return None
     if any(_scattered(matrix, inputs) for matrix in matrices):
-        first, *others = (_groups(matrix, inputs) for matrix in matrices)
-        same = all(torch.equal(first, other) for other in others)
-        return _sorted(first, scheme) if same else None
+        groups = torch.stack([_groups(matrix, inputs) for matrix in matrices])
+        groups = groups.unflatten(0, (experts, -1))
+        return _sorted(groups[:, 0], scheme) if (groups == groups[:, :1]).all() else None
     if not scheme.group:
         return Layout(scheme)
-    group = math.gcd(scheme.group, inputs.start, _LARGEST_GROUP)
+    group = math.gcd(scheme.group, inputs.start, _SIZES[-1])
     return Layout(scheme._replace(group=group)) if group >= LANES else None
 
 
@@ -89,19 +100,20 @@ def _scattered(matrix: Coded, inputs: Span) -> bool:
 
 
 def _sorted(groups: Tensor, scheme: Scheme) -> Layout:
-    """Brings each group's inputs together.
+    """Brings each group's inputs together, from (experts, inputs) of groups.
 
     A rank that has only some inputs has a ragged part of every group. Each part is padded to
     whole groups of the size that takes the least memory.
     """
-    counts = groups.bincount()
+    counts = torch.stack([own.bincount(minlength=int(groups.max()) + 1) for own in groups])
     group_bits = 8 * sum(dtype.itemsize for dtype in (scheme.scales, scheme.zeros) if dtype)
-    size = min(
-        (2**power for power in range(LANES.bit_length() - 1, _LARGEST_GROUP.bit_length())),
-        key=lambda size: -int((-counts // size).sum()) * (size * scheme.bits + group_bits),
-    )
+
+    def columns(size: int) -> int:
+        return int((counts + -counts % size).sum(1).max())
+
+    size = min(_SIZES, key=lambda size: columns(size) * (scheme.bits + group_bits / size))
     padding = -counts % size
     ordered, inputs = groups.sort(stable=True)
-    order = torch.full((len(groups) + int(padding.sum()),), -1)
-    order[torch.arange(len(groups)) + (padding.cumsum(0) - padding)[ordered]] = inputs
-    return Layout(scheme._replace(group=size), order)
+    places = torch.arange(groups.shape[1]) + (padding.cumsum(1) - padding).gather(1, ordered)
+    order = torch.full((len(groups), columns(size)), -1).scatter_(1, places, inputs)
+    return Layout(scheme._replace(group=size), order[0] if (order == order[0]).all() else order)

@@ -39,7 +39,7 @@ class Stack:
             self.target = Quantised.empty(layout.scheme, self.rows, sizes[0], device)
         else:
             order = layout.order.clamp(min=0).to(device, torch.int32)
-            self.target = Quantised.empty(layout.scheme, self.rows, len(order), device, order)
+            self.target = Quantised.empty(layout.scheme, self.rows, order.shape[-1], device, order)
 
     def pieces(self) -> Iterator[Callable[[], int]]:
         """Each fills some rows, and returns about how many bytes those hold."""
@@ -56,7 +56,8 @@ class Stack:
         if isinstance(target, Tensor):
             target[at : at + size] = self._values(source, rows)
         elif self.layout and isinstance(source, Coded):
-            target.rows(at, at + size).write(*self._arranged(source, rows, self.layout))
+            block = self._arranged(source, rows, self.layout.at(at, self.rows))
+            target.rows(at, at + size).write(*block)
         else:
             target.rows(at, at + size).write(*quantise(self._values(source, rows), target.scheme))
         return target.nbytes * (at + size) // self.rows - target.nbytes * at // self.rows
