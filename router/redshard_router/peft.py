@@ -75,11 +75,11 @@ def short_name(module: str) -> str:
 
 def read_adapter(folder: Path) -> dict[str, Module]:
     """By short name. It holds the interpreter's lock only briefly, so it suits a thread."""
-    options = _read_options(folder)
-    if not (path := folder / WEIGHTS).is_file():
-        raise StartupError(f"{folder} lacks {WEIGHTS}")
     try:
-        with path.open("rb") as file:
+        if missing := [name for name in FILES if not (folder / name).is_file()]:
+            raise StartupError(f"{folder} lacks {' and '.join(missing)}")
+        options = _read_options(folder)
+        with (path := folder / WEIGHTS).open("rb") as file:
             pairs = _pair_up(_read_header(file, path.stat().st_size), options)
             start = file.tell()
             return {
@@ -87,9 +87,9 @@ def read_adapter(folder: Path) -> dict[str, Module]:
                 for name, (a, b, scale) in sorted(pairs.items())
             }
     except OSError as error:
-        raise StartupError(f"cannot read {path}: {error.strerror}") from error
+        raise StartupError(f"cannot read {error.filename or folder}: {error.strerror}") from error
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
-        raise StartupError(f"{path} is damaged or incomplete: {error}") from error
+        raise StartupError(f"{folder} is damaged or incomplete: {error}") from error
 
 
 def digest_of(modules: Mapping[str, Module]) -> str:
@@ -102,8 +102,6 @@ def digest_of(modules: Mapping[str, Module]) -> str:
 
 
 def _read_options(folder: Path) -> _Options:
-    if not (folder / CONFIG).is_file():
-        raise StartupError(f"{folder} lacks {CONFIG}")
     config = read_config(folder / CONFIG)
     try:
         options = msgspec.convert(config, _Options)
@@ -123,14 +121,14 @@ def _read_options(folder: Path) -> _Options:
 def _read_header(file: BinaryIO, file_bytes: int) -> dict[str, _Stored]:
     length = int.from_bytes(file.read(8), "little")
     if length > min(_MAX_HEADER_BYTES, file_bytes):
-        raise ValueError("it has no safetensors header")
+        raise ValueError(f"{WEIGHTS} has no header")
     entries = msgspec.json.decode(file.read(length), type=dict[str, Any])
     entries.pop("__metadata__", None)
     stored = msgspec.convert(entries, dict[str, _Stored])
     end = 0
     for start, stop in sorted(tensor.data_offsets for tensor in stored.values()):
         if not end == start <= stop <= file_bytes - file.tell():
-            raise ValueError("its tensors are not where its header says")
+            raise ValueError(f"the tensors of {WEIGHTS} are not where its header says")
         end = stop
     return stored
 

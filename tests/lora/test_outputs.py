@@ -9,6 +9,7 @@ from redshard_router.messages import Request
 from redshard_router.settings import StartupError
 from tests.lora.common import Engine, fine_tuned, offered
 from tests.models.common import VOCAB, greedy, random_model
+from tests.models.test_hybrid import hybrid_model
 
 NEW = 6
 KINDS = {
@@ -26,9 +27,11 @@ def prompt_of(length):
     return random.Random(length).choices(range(VOCAB), k=length)
 
 
-@pytest.mark.parametrize("family", ["qwen3", "llama-biased", "phi3", "gemma3"])
+@pytest.mark.filterwarnings("ignore:.*_pattern keys")
+@pytest.mark.parametrize("family", ["qwen3", "llama-biased", "phi3", "gemma3", "hybrid"])
 def test_adapters_in_one_batch_each_match_peft(family, tmp_path):
-    (base := random_model(family)).save_pretrained(tmp_path)
+    base = hybrid_model() if family == "hybrid" else random_model(family)
+    base.save_pretrained(tmp_path)
     tuned = {name: fine_tuned(base, tmp_path / name, **kind) for name, kind in KINDS.items()}
     # One slot too few, so that an adapter takes the place of another of other modules and rank.
     adapters = offered([tmp_path / name for name in KINDS], max_loras=3)
@@ -84,6 +87,16 @@ def test_the_head_is_refused_as_its_adapter_would_not_be_applied(tmp_path):
     tuned.save_pretrained(tmp_path / "head", save_embedding_layers=False)
     with pytest.raises(StartupError, match="lm_head is not a module that can be adapted"):
         Engine(tmp_path, offered([tmp_path / "head"]))
+
+
+def test_a_mixture_of_experts_takes_adapters_on_its_attention_alone(tmp_path):
+    (base := random_model("qwen3-moe")).save_pretrained(tmp_path)
+    tuned = fine_tuned(base, tmp_path / "a", target_modules=["q_proj", "v_proj", "o_proj"])
+    adapters = offered([tmp_path / "a"], allow_runtime_lora_updating=True)
+    engine = Engine(tmp_path, adapters)
+    request = Request(0, prompt_of(20), 12, adapter=adapters.offered["a"].adapter)
+    assert engine.run([request]) == [greedy(tuned, request.prompt, 12)]
+    assert not [name for name in engine.ready.adaptable if "expert" in name or name[-5:] == ".gate"]
 
 
 def test_only_the_modules_in_use_get_room_unless_more_adapters_may_come(qwen, tmp_path):

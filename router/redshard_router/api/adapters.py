@@ -84,7 +84,7 @@ class Adapters:
             about = f"the adapter {offered.adapter.name}: {module}"
             if module not in self._adaptable:
                 raise StartupError(f"{about} is not a module that can be adapted in this model")
-            if shape != (ours := self._adaptable[module]):
+            if shape != (ours := tuple(self._adaptable[module])):
                 raise StartupError(f"{about} has shape {shape}, but this model's has {ours}")
 
 

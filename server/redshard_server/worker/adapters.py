@@ -14,7 +14,6 @@ from redshard_kernels.lora import BOOST, RANK_BLOCK, Bank, TorchLora, tile_table
 from redshard_kernels.twins import TorchOps
 from redshard_router.messages import AdapterRoom
 from redshard_router.peft import Matrix, Module, short_name
-from redshard_router.settings import StartupError
 from redshard_server.models.base import Model
 from redshard_server.models.config import ModelConfig
 from redshard_server.models.llama import Llama
@@ -96,8 +95,7 @@ def with_adapters(checkpoint: Checkpoint, room: AdapterRoom | None) -> Checkpoin
     ) -> Model:
         adapters = DeviceAdapters(_lora_for(device)(ops), room)
         model = checkpoint.declare(config, dtype, device, cast(TorchOps, adapters), place)
-        if not isinstance(model, Llama):
-            raise StartupError("a model that runs on Transformers' code cannot have adapters")
+        assert isinstance(model, Llama), "`open_model` refuses adapters for any other"
         adapters.weights = model.weights
         return model
 
