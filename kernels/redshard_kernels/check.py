@@ -3,7 +3,7 @@
 Each `*_error` gives the worst difference as a share of the largest value, for `TOLERANCE` to judge.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, get_args
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from redshard_kernels import rows as words
+from redshard_kernels.experts import Mixture
 from redshard_kernels.linear import Linear
 from redshard_kernels.rows import Rows
 from redshard_kernels.twins import TorchOps
@@ -69,6 +70,23 @@ class Comparison:
             LayerCache(*self._rand(2, pages, 2, PAGE_SIZE, size)),
         )
 
+    def experts_error(self, count: int) -> float:
+        """Five experts, of which one is always chosen and one never."""
+        rand, linear = self._rand, partial(self._linear, bias=count % 2 == 1)
+        # The router copies the first columns, which are too far apart for rounding to reorder.
+        x, norm = rand(count, _WIDTH), self._norm()
+        x[:, :5], norm.weight[:5] = rand(count, 5).argsort(1), 1
+        x[:, 1], x[:, 3] = 5, -1
+        router = Linear(torch.eye(5, _WIDTH).to(x))
+        mixture = Mixture(router, linear(5 * 2 * 9), linear(5 * 19), 3, count % 2 == 1, "clamped")
+
+        def run(ops: TorchOps, x: Tensor, norm: Norm, mixture: Mixture, *add: Tensor) -> object:
+            gated, routes = ops.experts.gated(x, norm, mixture)
+            ops.experts.add(add[0], routes, mixture, add[1])
+            return gated, routes.experts, routes.shares
+
+        return self._error(run, x, norm, mixture, rand(3 * count, _WIDTH), rand(count, 19))
+
     def inputs_error(self) -> float:
         entries = [[2, 0, 1, 0], [0, 1, 600, 1], [3, 601, 5, 38], [0, 0, 0, 0], [0, 606, 0, 0]]
 
@@ -125,14 +143,18 @@ class Comparison:
         weight = self._rand(outputs, _WIDTH, scale=0.05)
         return Linear(weight, self._rand(outputs) if bias else None)
 
-    def _error(self, operation: str, *args: Any) -> float:
+    def _error(self, operation: str | Callable[..., object], *args: Any) -> float:
         """The twin runs in float32. Arguments are compared too, since some are written in place."""
         precise = tree_map_only(
             Tensor, lambda t: t.float().clone() if t.is_floating_point() else t, args
         )
-        expected = [getattr(TorchOps(), operation)(*precise), precise]
-        actual = [getattr(self.ops, operation)(*args), args]
-        return worst_error(tree_leaves(actual), tree_leaves(expected))
+        expected, actual = (
+            getattr(ops, operation) if isinstance(operation, str) else partial(operation, ops)
+            for ops in (TorchOps(), self.ops)
+        )
+        return worst_error(
+            tree_leaves([actual(*args), args]), tree_leaves([expected(*precise), precise])
+        )
 
 
 def worst_error(actual: Iterable[object], expected: Iterable[Any]) -> float:

@@ -28,14 +28,14 @@ class Mixture(NamedTuple):
     gate: Gate
 
     @property
-    def count(self) -> int:
+    def total(self) -> int:
         return self.router.outputs
 
     @property
     def step_bytes(self) -> int:
         """What one token reads."""
         experts = self.gate_up.nbytes + self.down.nbytes
-        return self.router.nbytes + experts * self.chosen // self.count
+        return self.router.nbytes + experts * self.chosen // self.total
 
 
 class Routes(NamedTuple):
@@ -63,14 +63,14 @@ class TorchExperts:
         """The gated activations of each visit."""
         x = self.ops.rms_norm(x, norm)
         routes = self.route(self.ops.project(x, None, mixture.router), mixture)
-        out = x.new_empty(routes.experts.numel(), mixture.gate_up.outputs // mixture.count)
-        for visits, linear in _visits(routes, mixture.gate_up, mixture.count):
+        out = x.new_empty(routes.experts.numel(), mixture.gate_up.outputs // mixture.total)
+        for visits, linear in _visits(routes, mixture.gate_up, mixture.total):
             out[visits] = TorchProducts().multiply(x[visits // mixture.chosen], linear)
         return self.ops.gated_activation(out, mixture.gate), routes
 
     def add(self, gated: Tensor, routes: Routes, mixture: Mixture, residual: Tensor) -> None:
         out = gated.new_empty(len(gated), residual.shape[1])
-        for visits, linear in _visits(routes, mixture.down, mixture.count):
+        for visits, linear in _visits(routes, mixture.down, mixture.total):
             out[visits] = TorchProducts().multiply(gated[visits], linear)
         residual += (out.view(*routes.shares.shape, -1) * routes.shares[..., None]).sum(dim=1)
 

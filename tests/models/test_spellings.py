@@ -13,8 +13,10 @@ from redshard_router.messages import Request
 from redshard_router.settings import StartupError
 from redshard_server.models.config import parse_config
 from redshard_server.models.families import FAMILIES, Unsupported
+from redshard_server.models.llama import Llama
 from redshard_server.models.rope import rope_table
 from tests.models.common import Engine, greedy, random_model
+from tests.models.test_hybrid import HYBRID
 
 PROMPT = list(range(100, 200))
 SIZES = {
@@ -126,3 +128,12 @@ def test_only_a_sound_config_may_fall_back(name, key, value, kind):
     with pytest.raises(StartupError, match=key) as caught:
         parse_config(TERSE[name] | {key: value}, name)
     assert caught.type is kind
+
+
+def test_qwen3_5_with_routed_experts_and_a_shared_one(tmp_path):
+    sizes = {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 48, "num_experts": 12}
+    model = random_model("llama", **HYBRID | sizes | {"model_type": "qwen3_5_moe_text"})
+    model.save_pretrained(tmp_path)
+    engine = Engine(tmp_path)
+    assert isinstance(engine.worker.model, Llama)
+    assert engine.run([Request(0, PROMPT, 8)]) == [greedy(model, PROMPT, 8)]

@@ -8,6 +8,7 @@ from triton import cdiv, next_power_of_2
 
 from redshard_kernels.delta.types import DeltaWeights, Recurrence
 from redshard_kernels.gpu import delta, inputs, pointwise, sampling, scoring
+from redshard_kernels.gpu.experts import TritonExperts
 from redshard_kernels.gpu.launcher import Launcher
 from redshard_kernels.gpu.products import TritonProducts
 from redshard_kernels.linear import Linear
@@ -26,7 +27,7 @@ class TritonOps(TorchOps):
 
     def __init__(self, tuning: Tuning, launch: Launcher) -> None:
         super().__init__(TritonProducts(tuning, launch))
-        self.launch = launch
+        self.launch, self.experts = launch, TritonExperts(self)
 
     def gather_inputs(self, rows: Rows, entries: Tensor, pages: Tensor, out: Inputs) -> None:
         inputs.gather(self.launch, rows, entries, pages, out)

@@ -18,7 +18,7 @@ from redshard_server.models.place import Span
 def feed_forward(scope: Scope, layer: str, index: int) -> Part:
     experts = scope.config.experts
     if experts and index in experts.layers:
-        return RoutedFeedForward(scope, layer, experts)
+        return (WithSharedExpert if experts.shared else RoutedFeedForward)(scope, layer, experts)
     return FeedForward(scope, layer, index)
 
 
@@ -38,13 +38,34 @@ class RoutedFeedForward(Part):
 
     @property
     def step_bytes(self) -> int:
-        return self.mixture.step_bytes
+        return super().step_bytes + self.mixture.step_bytes
 
     def forward(self, batch: ForwardBatch, x: Tensor) -> None:
         experts = self.scope.ops.experts
         gated, routes = experts.gated(x, self.norm, self.mixture)
         with self.scope.place.adding_to(x):
             experts.add(gated, routes, self.mixture, x)
+
+
+class WithSharedExpert(RoutedFeedForward):
+    """Every token also visits one more expert, whose share is the sigmoid of its own logit."""
+
+    def __init__(self, scope: Scope, layer: str, experts: Experts) -> None:
+        super().__init__(scope, layer, experts)
+        weights, hidden, name = scope.weights, scope.hidden, f"{layer}.mlp.shared_expert"
+        inner = scope.place.share(experts.shared, weights.unit)
+        self.logit = weights.linear([(f"{name}_gate", Span.all(1))], hidden, quantize=False)
+        self.gate_up = weights.linear([(f"{name}.{p}_proj", inner) for p in ("gate", "up")], hidden)
+        self.down = weights.linear([(f"{name}.down_proj", hidden)], inner)
+
+    def forward(self, batch: ForwardBatch, x: Tensor) -> None:
+        ops = self.scope.ops
+        gated, routes = ops.experts.gated(x, self.norm, self.mixture)
+        shared = ops.project_gated(x, self.norm, self.gate_up, self.mixture.gate)
+        shared *= ops.project(x, self.norm, self.logit).sigmoid_()
+        with self.scope.place.adding_to(x):
+            ops.experts.add(gated, routes, self.mixture, x)
+            ops.project_add(shared, self.down, x)
 
 
 def _matrices(

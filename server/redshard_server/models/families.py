@@ -53,6 +53,13 @@ _QWEN3_5 = Family(
         "unused": ("visual", "mtp"),
     },
 )  # fmt: skip
+_QWEN3_5_MOE = _QWEN3_5._replace(
+    assumed=_QWEN3_5.assumed | {
+        "num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512,
+        "shared_expert_intermediate_size": 512, "intermediate_size": 512,
+    },
+    fixed=_QWEN3_5.fixed | {"norm_topk_prob": True},
+)  # fmt: skip
 FAMILIES = {
     "llama": Family({"max_position_embeddings": 2048}, {"sliding_window": None}, {}),
     "mistral": Family({"max_position_embeddings": 131072, "sliding_window": 4096}, _UNBIASED, {}),
@@ -68,6 +75,8 @@ FAMILIES = {
     "qwen3": Family(_QWEN | {"head_dim": 128}, {"mlp_bias": False}, {"head_norms": True}),
     "qwen3_5_text": _QWEN3_5,
     "qwen3_5": _QWEN3_5,
+    "qwen3_5_moe_text": _QWEN3_5_MOE,
+    "qwen3_5_moe": _QWEN3_5_MOE,
     "gemma3_text": _GEMMA3,
     "gemma3": _GEMMA3,
     "mixtral": Family(
@@ -108,6 +117,8 @@ class Experts(NamedTuple):
     total: int
     chosen: int
     inner: int
+    shared: int
+    """The inner width of one more expert that every token visits, or 0."""
     normalised: bool
     layers: frozenset[int]
     """The others are dense."""
@@ -150,6 +161,7 @@ class ConfigFile(msgspec.Struct, kw_only=True):
     num_local_experts: int | None = None
     num_experts_per_tok: _Size = 1
     moe_intermediate_size: _Size | None = None
+    shared_expert_intermediate_size: int = 0
     norm_topk_prob: bool = True
     decoder_sparse_step: _Size = 1
     mlp_only_layers: list[int] | None = None
@@ -196,6 +208,7 @@ class ConfigFile(msgspec.Struct, kw_only=True):
             self.num_local_experts or self.num_experts,
             self.num_experts_per_tok,
             self.moe_intermediate_size or self.intermediate_size,
+            self.shared_expert_intermediate_size,
             self.norm_topk_prob,
             frozenset(range(step - 1, self.num_hidden_layers, step))
             - {*(self.mlp_only_layers or ())},

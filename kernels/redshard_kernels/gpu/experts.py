@@ -1,0 +1,101 @@
+"""`TorchExperts` through Triton. Shapes depend on the count of tokens alone, so graphs can hold it.
+
+A lone token takes four launches: router, choice, gate and up, and down with the sum. More tokens
+are first grouped by expert, so that an expert's weights are read once for all of its visits.
+"""
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from redshard_kernels.experts import Mixture, Routes, TorchExperts
+from redshard_kernels.gpu import expert_products, routing
+from redshard_kernels.gpu.products import blocks, operands
+from redshard_kernels.linear import Linear
+from redshard_kernels.quantised import Quantised
+from redshard_kernels.tuning import Product
+from redshard_kernels.types import Gate, Norm
+
+if TYPE_CHECKING:
+    from redshard_kernels.gpu.ops import TritonOps
+
+
+class TritonExperts(TorchExperts):
+    ops: "TritonOps"
+
+    def route(self, logits: Tensor, mixture: Mixture) -> Routes:
+        (tokens, count), chosen = logits.shape, mixture.chosen
+        experts = logits.new_empty(tokens, chosen, dtype=torch.int32)
+        shares = logits.new_empty(tokens, chosen, dtype=torch.float32)
+        self.ops.launch(
+            routing.choose_experts, (tokens,), logits, experts, shares, COUNT=count, CHOSEN=chosen,
+            NORMALISED=mixture.normalised, BLOCK=next_power_of_2(count), num_warps=1,
+        )  # fmt: skip
+        if tokens == 1:
+            return Routes(experts, shares)
+        groups = experts.new_empty(count, tokens), experts.new_empty(count)
+        self.ops.launch(
+            routing.group_visits, (count,), experts, *groups, tokens, CHOSEN=chosen, BLOCK=1024
+        )
+        return Routes(experts, shares, groups)
+
+    def gated(self, x: Tensor, norm: Norm, mixture: Mixture) -> tuple[Tensor, Routes]:
+        fused = norm if len(x) == 1 else None
+        x = x if fused else self.ops.rms_norm(x, norm)
+        routes = self.route(self.ops.project(x, fused, mixture.router), mixture)
+        return self._visit(x, fused, routes, mixture.gate_up, mixture.total, mixture.gate), routes
+
+    def add(self, gated: Tensor, routes: Routes, mixture: Mixture, residual: Tensor) -> None:
+        (tokens, width), down = residual.shape, mixture.down
+        if tokens > 1:
+            self.ops.launch(
+                routing.add_visits, (tokens, cdiv(width, 1024)),
+                self._visit(gated, None, routes, down, mixture.total, None), routes.shares,
+                residual, WIDTH=width, CHOSEN=mixture.chosen, BLOCK=1024,
+            )  # fmt: skip
+            return
+        how, (x, _) = self._tile(down, 1, width), self._ordered(gated, None, down)
+        self.ops.launch(
+            expert_products.add_experts, (cdiv(width, how.rows),), x, residual, routes.experts,
+            routes.shares, down.bias, N=width, CHOSEN=mixture.chosen, BLOCK_N=how.rows,
+            **operands(down.weight), **blocks(how, x, down.weight), num_warps=how.warps,
+            num_stages=how.stages,
+        )  # fmt: skip
+
+    def _visit(
+        self,
+        x: Tensor,
+        norm: Norm | None,
+        routes: Routes,
+        stacked: Linear,
+        count: int,
+        gate: Gate | None,
+    ) -> Tensor:
+        (tokens, chosen), rows = routes.experts.shape, stacked.outputs // count
+        visits, (x, norm) = tokens * chosen, self._ordered(x, norm, stacked)
+        # Half as many again as the mean, since a second tile would read the weights again.
+        load = 1 if tokens == 1 else min(tokens, 2 + 3 * visits // (2 * count))
+        how = self._tile(stacked, load, rows * chosen)
+        tiles = min(visits, visits // how.tokens + count)
+        out = x.new_empty(visits, rows // 2 if gate else rows)
+        self.ops.launch(
+            expert_products.visit_experts, (tiles * cdiv(rows, how.rows),), x,
+            *(norm or (None, 0.0)), out, tokens, routes.experts, *(routes.groups or (None, None)),
+            stacked.bias, N=rows, GATE=gate, COUNT=count, CHOSEN=chosen,
+            BLOCK_COUNT=next_power_of_2(count), BLOCK_M=how.tokens, BLOCK_N=how.rows,
+            **operands(stacked.weight), **blocks(how, x, stacked.weight), num_warps=how.warps,
+            num_stages=how.stages,
+        )  # fmt: skip
+        return out
+
+    def _tile(self, stacked: Linear, load: int, rows: int) -> Product:
+        tuning = self.ops.products.tuning
+        table = tuning.experts if isinstance(stacked.weight, Tensor) else tuning.quantised_experts
+        return next((how for how in table if load <= how.tokens and how.least <= rows), table[-1])
+
+    def _ordered(self, x: Tensor, norm: Norm | None, linear: Linear) -> tuple[Tensor, Norm | None]:
+        if isinstance(linear.weight, Quantised) and linear.weight.order is not None:
+            return self.ops.products.reorder(x, norm, linear.weight.order), None
+        return x, norm
