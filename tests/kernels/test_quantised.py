@@ -24,6 +24,7 @@ SCHEMES = [
 ]
 WAYS = {
     "lone": (Product(1, 0, rows=64, depth=256, warps=4, stages=1), 1),
+    "lone-sliced": (Product(1, 0, rows=64, depth=256, warps=4, stages=2, slices=4), 1),
     "sliced": (Product(16, 0, rows=64, depth=256, warps=4, stages=2, slices=4), 5),
     "tiled": (Product(16, 0, rows=64, depth=128, warps=4, stages=2, splits=2, repeats=2), 19),
     "expanded": (None, 3),

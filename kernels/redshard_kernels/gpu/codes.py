@@ -51,6 +51,43 @@ def load_words(
 
 
 @triton.jit
+def fetch_groups(
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    n: tl.tensor,
+    group: tl.tensor,
+    K: tl.constexpr,
+    GROUP: tl.constexpr,
+    EVEN: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Scales and zeros as they are stored. Where there are no zeros, the scales twice."""
+    stride: tl.constexpr = (K + GROUP - 1) // GROUP
+    if stride == 1:
+        group = tl.zeros_like(group)
+    at, inside = n.to(tl.int64) * stride + group, (group < stride) | EVEN
+    scale = tl.load(scales + at, mask=inside, other=0)
+    return scale, scale if zeros is None else tl.load(zeros + at, mask=inside, other=0)
+
+
+@triton.jit
+def read_groups(
+    scale: tl.tensor, stored: tl.tensor, zeros: tl.tensor, CODE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Scale, zero and offset in float32, where a weight is `(code - zero) * scale - offset`."""
+    if scale.dtype == tl.uint8:
+        scale = (scale.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+    scale = scale.to(tl.float32)
+    middle: tl.constexpr = 0 if exponent_bits(CODE) else 1 << code_bits(CODE) - 1
+    zero, offset = tl.full(scale.shape, middle, tl.float32), tl.zeros_like(scale)
+    if zeros is not None:
+        if stored.dtype == tl.int16:
+            zero = stored.to(tl.float32)
+        else:
+            offset = stored.to(tl.float32) - middle * scale
+    return scale, zero, offset
+
+
+@triton.jit
 def load_groups(
     scales: tl.tensor,
     zeros: tl.tensor,
@@ -61,24 +98,8 @@ def load_groups(
     GROUP: tl.constexpr,
     EVEN: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Scale, zero and offset in float32, where a weight is `(code - zero) * scale - offset`."""
-    stride: tl.constexpr = (K + GROUP - 1) // GROUP
-    if stride == 1:
-        group = tl.zeros_like(group)
-    at, inside = n.to(tl.int64) * stride + group, (group < stride) | EVEN
-    scale = tl.load(scales + at, mask=inside, other=0)
-    if scale.dtype == tl.uint8:
-        scale = (scale.to(tl.int32) << 23).to(tl.float32, bitcast=True)
-    scale = scale.to(tl.float32)
-    middle: tl.constexpr = 0 if exponent_bits(CODE) else 1 << code_bits(CODE) - 1
-    zero, offset = tl.full(scale.shape, middle, tl.float32), tl.zeros_like(scale)
-    if zeros is not None:
-        stored = tl.load(zeros + at, mask=inside, other=0).to(tl.float32)
-        if zeros.dtype.element_ty == tl.int16:
-            zero = stored
-        else:
-            offset = stored - middle * scale
-    return scale, zero, offset
+    scale, stored = fetch_groups(scales, zeros, n, group, K, GROUP, EVEN)
+    return read_groups(scale, stored, zeros, CODE)
 
 
 @triton.jit
@@ -120,13 +141,18 @@ def unpack(words: tl.tensor, CODE: tl.constexpr, dtype: tl.constexpr) -> tl.tens
 
 
 @triton.jit
+def striped(even: tl.constexpr, odd: tl.constexpr, like: tl.tensor) -> tl.tensor:
+    """A constant for the even planes, and one for the odd."""
+    half: tl.constexpr = (like.numel // 32, 16)
+    both = tl.join(tl.full(half, even, tl.float32), tl.full(half, odd, tl.float32))
+    return tl.reshape(tl.permute(both, (0, 2, 1)), like.shape).to(like.dtype)
+
+
+@triton.jit
 def centred(tiny: tl.tensor, zero: tl.tensor, CODE: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
     """`(code - zero) / shortfall`, which is exact in any type, for (rows, groups, columns)."""
     most: tl.constexpr = 2.0 ** ((15 if dtype == tl.float16 else 127) - code_bias(CODE))
-    planes: tl.constexpr = (tiny.numel // 32, 16)
-    even = tl.full(planes, most, tl.float32).to(tiny.dtype)
-    odd = tl.full(planes, most / 16 if CODE == "int4" else most, tl.float32).to(tiny.dtype)
-    values = tiny * tl.reshape(tl.permute(tl.join(even, odd), (0, 2, 1)), tiny.shape)
+    values = tiny * striped(most, most / 16 if CODE == "int4" else most, tiny)
     if not exponent_bits(CODE):
         values -= (zero * (1 / shortfall(CODE, dtype))).to(tiny.dtype)
     return values

@@ -36,7 +36,7 @@ def blocks(how: Product, x: Tensor, weight: Tensor | Quantised) -> dict[str, int
     depth = min(how.depth * 2 // x.itemsize, next_power_of_2(weight.shape[1]))
     if isinstance(weight, Tensor):
         return {"BLOCK_K": max(16, depth), "SLICES": 1}
-    if how.slices == 1 or how.tokens == 1:
+    if how.slices == 1:
         return {"BLOCK_K": max(64, depth), "SLICES": 1}
     group = weight.scheme.group or _WHOLE_ROW  # no slice may span two groups
     depth = max(64, 16 * how.slices, min(depth, 2 * how.slices * group))

@@ -39,54 +39,66 @@ def row_sums(
     dtype: tl.constexpr = tokens.dtype.element_ty
     steps: tl.constexpr = (K + BLOCK_K * SPLITS - 1) // (BLOCK_K * SPLITS)
     even: tl.constexpr = K % (BLOCK_K * SPLITS) == 0
-    if count == 1:
-        lanes: tl.constexpr = BLOCK_K if CODE == "dense" else BLOCK_K * code_bits(CODE) // 128
-        total = tl.zeros((rows, lanes), tl.float32)
-        squares = tl.zeros((1, lanes) if CODE == "dense" else (lanes, 8), tl.float32)
-    elif SLICES > 1:
-        total = tl.zeros((SLICES, rows, count), tl.float32)
+    if SLICES > 1:
+        total = sliced_sums(
+            tokens,
+            real,
+            n,
+            weight,
+            scales,
+            zeros,
+            gain,
+            eps,
+            split * steps,
+            steps,
+            K,
+            CODE,
+            GROUP,
+            BLOCK_K,
+            SLICES,
+            even,
+        )
     else:
-        total = tl.zeros((count, rows) if CODE == "dense" else (rows, count), tl.float32)
+        if count == 1:
+            lanes: tl.constexpr = BLOCK_K if CODE == "dense" else BLOCK_K * code_bits(CODE) // 128
+            total = tl.zeros((rows, lanes), tl.float32)
+            squares = tl.zeros((1, lanes) if CODE == "dense" else (lanes, 8), tl.float32)
+        else:
+            total = tl.zeros((count, rows) if CODE == "dense" else (rows, count), tl.float32)
 
-    for index in tl.range(steps, num_stages=STAGES if count == 1 and STAGES > 1 else None):
-        step = split * steps + index
-        k = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
-        inside = (k < K) | even
-        if CODE == "dense":
-            at = weight + n.to(tl.int64)[:, None] * K + k
-            w = tl.load(at, mask=inside, other=0.0, eviction_policy="evict_first")
-            if count == 1:
-                a, squares = _inputs(tokens, gain, k, inside, squares)
-                total += w.to(tl.float32) * a
-            else:
+        for index in tl.range(steps, num_stages=STAGES if count == 1 and STAGES > 1 else None):
+            step = split * steps + index
+            k = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
+            inside = (k < K) | even
+            if CODE == "dense":
+                at = weight + n.to(tl.int64)[:, None] * K + k
+                w = tl.load(at, mask=inside, other=0.0, eviction_policy="evict_first")
+                if count == 1:
+                    a, squares = _inputs(tokens, gain, k, inside, squares)
+                    total += w.to(tl.float32) * a
+                else:
+                    a = tl.load(tokens + k, mask=inside & real, other=0.0)
+                    total = tl.dot(a, tl.trans(w), total, input_precision="ieee")
+            elif count == 1:
+                total, squares = _lone_step(
+                    total, squares, tokens, gain, weight, scales, zeros, n, step, K, CODE, GROUP,
+                    BLOCK_K, even,
+                )  # fmt: skip
+            else:  # only the left operand of a matrix unit may come straight from registers
                 a = tl.load(tokens + k, mask=inside & real, other=0.0)
-                total = tl.dot(a, tl.trans(w), total, input_precision="ieee")
-        elif count == 1:
-            total, squares = _lone_step(
-                total, squares, tokens, gain, weight, scales, zeros, n, step, K, CODE, GROUP,
-                BLOCK_K, even,
-            )  # fmt: skip
-        elif SLICES > 1:
-            total = _sliced_step(
-                total, tokens, real, weight, scales, zeros, n, step, K, CODE, GROUP, BLOCK_K, even
-            )
-        else:  # only the left operand of a matrix unit may come straight from registers
-            a = tl.load(tokens + k, mask=inside & real, other=0.0)
-            w = codes.weight_tile(
-                weight, scales, zeros, n, step, dtype, K, CODE, GROUP, BLOCK_K, even
-            )
-            total = tl.dot(w, tl.trans(a), total, input_precision="ieee")
+                w = codes.weight_tile(
+                    weight, scales, zeros, n, step, dtype, K, CODE, GROUP, BLOCK_K, even
+                )
+                total = tl.dot(w, tl.trans(a), total, input_precision="ieee")
 
-    if count == 1:
-        total = tl.sum(total, axis=1)[None, :]
-        if CODE != "dense":
-            total *= _lone_unit(CODE)
-        if gain is not None:
-            total *= tl.rsqrt(tl.sum(tl.sum(squares, axis=1)) / K + eps)
-    elif SLICES > 1:
-        total = tl.trans(tl.sum(total, axis=0)) * shortfall(CODE, dtype)
-    elif CODE != "dense":
-        total = tl.trans(total)
+        if count == 1:
+            total = tl.sum(total, axis=1)[None, :]
+            if CODE != "dense":
+                total *= _lone_unit(CODE)
+            if gain is not None:
+                total *= tl.rsqrt(tl.sum(tl.sum(squares, axis=1)) / K + eps)
+        elif CODE != "dense":
+            total = tl.trans(total)
     return total
 
 
@@ -99,6 +111,11 @@ def _inputs(
         squares += a * a
         a *= tl.load(gain + k, mask=inside, other=0.0).to(tl.float32)
     return a, squares
+
+
+@triton.constexpr_function
+def _covering(size: int) -> int:
+    return 1 << (size - 1).bit_length()
 
 
 @triton.constexpr_function
@@ -172,37 +189,70 @@ def _times(words: tl.tensor, a: tl.tensor, BIT: tl.constexpr, CODE: tl.constexpr
 
 
 @triton.jit
-def _sliced_step(
-    total: tl.tensor,
+def sliced_sums(
     tokens: tl.tensor,
     real: tl.tensor,
+    n: tl.tensor,
     weight: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
-    n: tl.tensor,
-    step: tl.tensor,
+    gain: tl.tensor,
+    eps: tl.tensor,
+    first: tl.tensor,
+    STEPS: tl.constexpr,
     K: tl.constexpr,
     CODE: tl.constexpr,
     GROUP: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    SLICES: tl.constexpr,
     EVEN: tl.constexpr,
 ) -> tl.tensor:
-    """Warps share out slices of the block, each within one group, and scale only their sums."""
-    slices: tl.constexpr = total.shape[0]
-    width: tl.constexpr = BLOCK_K // slices
+    """Warps share out slices of each block, each within one group, and scale only their sums."""
+    count: tl.constexpr = tokens.shape[0]
+    columns: tl.constexpr = max(count, 8)
+    width: tl.constexpr = BLOCK_K // SLICES
     dtype: tl.constexpr = tokens.dtype.element_ty
-    index = step * slices + tl.arange(0, slices)[:, None]
-    k = index[:, :, None] * width + tl.arange(0, width)[None, None, :]
-    a = tl.load(tokens[None, :, :] + k, mask=real[None, :, :] & ((k < K) | EVEN), other=0.0)
-    a = tl.permute(a, (0, 2, 1))
-    tiny = codes.unpack(codes.load_words(weight, n, step, K, CODE, BLOCK_K, EVEN), CODE, dtype)
-    tiny = tl.reshape(tiny, (n.shape[0], slices, width))
-    group = index // (GROUP // width)
-    scale, zero, offset = codes.load_groups(scales, zeros, n[None, :], group, K, CODE, GROUP, EVEN)
-    w = codes.centred(tiny, tl.trans(zero)[:, :, None], CODE, dtype)
-    w = tl.permute(codes.narrow(w, dtype, True), (1, 0, 2))
-    total += tl.dot(w, a, input_precision="ieee") * scale[:, :, None]
-    if zeros is not None and zeros.dtype.element_ty != tl.int16:
-        ones = tl.full(w.shape, 1 / shortfall(CODE, dtype), tl.float32).to(dtype)
-        total -= tl.dot(ones, a, input_precision="ieee") * offset[:, :, None]
-    return total
+    middle: tl.constexpr = 0 if exponent_bits(CODE) else 1 << code_bits(CODE) - 1
+    own = tl.arange(0, SLICES)[:, None]
+    if gain is not None:
+        everywhere = tl.arange(0, _covering(K))[None, :]
+        whole = tl.load(tokens + everywhere, mask=everywhere < K, other=0.0).to(tl.float32)
+        if dtype == tl.float16:
+            shrink = tl.rsqrt(tl.sum(tl.sum(whole * whole, axis=1)) / K + eps)
+    total = tl.zeros((SLICES, n.shape[0], columns), tl.float32)
+    group = (first * SLICES + own) // (GROUP // width)
+    next_scale, next_zero = codes.fetch_groups(scales, zeros, n[None, :], group, K, GROUP, EVEN)
+    for index in range(STEPS):
+        step = first + index
+        k = (step * SLICES + own)[:, :, None] * width + tl.arange(0, width)[None, None, :]
+        inside = (k < K) | EVEN
+        a = tl.load(
+            tokens[None, :, :] + k, mask=(real[None, :, :] | (count == 1)) & inside, other=0.0
+        )
+        if gain is not None:
+            gains = tl.load(gain + k, mask=inside, other=0.0)
+            a = (a.to(tl.float32) * shrink * gains).to(dtype) if dtype == tl.float16 else a * gains
+        a = tl.permute(tl.broadcast_to(a, (SLICES, columns, width)), (0, 2, 1))
+        tiny = codes.unpack(codes.load_words(weight, n, step, K, CODE, BLOCK_K, EVEN), CODE, dtype)
+        tiny = tl.reshape(tiny, (n.shape[0], SLICES, width))
+        w = codes.centred(tiny, tl.full((1, 1, 1), middle, tl.float32), CODE, dtype)
+        w = tl.permute(codes.narrow(w, dtype, True), (1, 0, 2))
+        scale, zero, offset = codes.read_groups(next_scale, next_zero, zeros, CODE)
+        if GROUP < K:  # a step ahead, as Triton does not pipeline loads this small
+            group = ((step + 1) * SLICES + own) // (GROUP // width)
+            next_scale, next_zero = codes.fetch_groups(
+                scales, zeros, n[None, :], group, K, GROUP, False
+            )
+        total += tl.dot(w, a, input_precision="ieee") * scale[:, :, None]
+        if zeros is not None:
+            if zeros.dtype.element_ty == tl.int16:
+                offset = (zero - middle) * scale
+            ones = codes.striped(1 / shortfall(CODE, dtype), 1 / shortfall(CODE, dtype), w)
+            total -= tl.dot(ones, a, input_precision="ieee") * offset[:, :, None]
+    if count == 1:
+        total = tl.sum(tl.max(total, axis=2), axis=0)[None, :]
+    else:
+        total = tl.trans(tl.sum(total, axis=0))
+    if gain is not None and dtype != tl.float16:
+        total *= tl.rsqrt(tl.sum(tl.sum(whole * whole, axis=1)) / K + eps)
+    return total * shortfall(CODE, dtype)
