@@ -60,11 +60,17 @@ class Options(msgspec.Struct):
     exit_in_step: bool = False
     journal: bool = True
     """Whether to append each message received to journal.jsonl."""
+    cache: bool = False
+    """Whether to report the pages that earlier requests began with, and not CACHED_TOKENS."""
+    replicas: dict[str, dict] = {}
+    """Other options, by the index of the replica."""
 
 
 class FakeEngine:
-    def __init__(self, channel):
+    def __init__(self, channel, replica):
         self.channel = channel
+        self.replica = replica
+        self.cache = set()
         self.options = Options()
         self.journal = None
         self.waiting = {}
@@ -103,7 +109,8 @@ class FakeEngine:
                         enumerate(itertools.cycle(output), 1), len(message.output), None
                     ),
                 )
-                self.update.started.append(Started(message.id, time.monotonic(), CACHED_TOKENS))
+                cached = self.look_up(message) if self.options.cache else CACHED_TOKENS
+                self.update.started.append(Started(message.id, time.monotonic(), cached))
                 self.update.preemptions += message.sampling.seed == PREEMPT
                 if message.prompt_logprobs is not None:
                     scores = [score(token, message.prompt_logprobs) for token in message.prompt[1:]]
@@ -116,11 +123,19 @@ class FakeEngine:
         if self.journal:
             self.journal.write(msgspec.json.encode(message) + b"\n")
 
+    def look_up(self, request):
+        ends = range(16, len(request.prompt), 16)
+        prefixes = {(request.cache_root, *request.prompt[:end]) for end in ends}
+        cached = 16 * len(prefixes & self.cache)
+        self.cache |= prefixes
+        return cached
+
     def start(self, start):
         self.folder = folder = Path(start.folder)
-        self.options = Options(**json.loads((folder / "fake_engine.json").read_text()))
-        (folder / "engine.pid").write_text(str(os.getpid()))
-        fcntl.flock(os.open(folder / "engine.pid", os.O_RDONLY), fcntl.LOCK_EX)
+        options = json.loads((folder / "fake_engine.json").read_text())
+        self.options = Options(**options | options.get("replicas", {}).get(str(self.replica), {}))
+        (pid := folder / f"engine{self.replica or ''}.pid").write_text(str(os.getpid()))
+        fcntl.flock(os.open(pid, os.O_RDONLY), fcntl.LOCK_EX)
         if self.options.journal:
             self.journal = (folder / "journal.jsonl").open("ab", buffering=0)
         if self.options.exit_at_start:
@@ -180,6 +195,6 @@ class FakeEngine:
 
 if __name__ == "__main__":
     try:
-        FakeEngine(socket.socket(fileno=int(sys.argv[1]))).run()
+        FakeEngine(socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2])).run()
     except ConnectionError:
         sys.exit(0)

@@ -6,6 +6,7 @@ import threading
 
 import pytest
 
+from redshard_router.api.large_bodies import INLINE_MARKS
 from tests.api import fake_engine
 from tests.api.harness import Server, wait_for
 from tests.text.checkpoints import SMOLLM, copy_tokenizer
@@ -72,6 +73,18 @@ def test_others_are_served_while_a_long_prompt_is_tokenised(roomy_server):
     while long.is_alive():
         counts.append(ask(" one"))
     assert counts.index(800_000) > 20
+
+
+@pytest.mark.parametrize("route", ["/v1/messages", "/v1/chat/completions"])
+def test_a_body_of_very_many_blocks_is_answered_or_refused_as_a_small_one_is(roomy_server, route):
+    def ask(last):
+        blocks = [*[{"type": "text", "text": "a"}] * (INLINE_MARKS // 4), last]
+        body = {"messages": [{"role": "user", "content": blocks}], "max_tokens": 1}
+        return roomy_server.http.post(route, json=body)
+
+    assert ask({"type": "text", "text": "b"}).status_code == 200
+    refusal = ask({"type": "text", "text": 5})
+    assert refusal.status_code == 400 and f"content[{INLINE_MARKS // 4}].text" in refusal.text
 
 
 def test_every_request_has_one_outcome_however_it_races(fake_server):

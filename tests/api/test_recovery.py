@@ -26,9 +26,9 @@ def is_whole(chunks, tokens=200):
     return [t for chunk in chunks for t in chunk.choices[0].token_ids] == (PROMPT * 99)[:tokens]
 
 
-def signal_engine(server, number, **next_options):
+def signal_engine(server, number, replica=0, **next_options):
     (server.folder / "fake_engine.json").write_text(json.dumps(next_options))
-    os.kill(int((server.folder / "engine.pid").read_text()), number)
+    os.kill(int((server.folder / f"engine{replica or ''}.pid").read_text()), number)
 
 
 def status(server, path):
@@ -53,6 +53,8 @@ def test_a_stalled_engine_is_restarted_after_its_clients_have_left(folder):
     with Server(folder, "--engine-timeout=2") as server:
         signal_engine(server, signal.SIGSTOP)
         stream(server).close()
+        wait_for(lambda: status(server, "/health") == 503)
+        assert status(server, "/health/live") == 200
         assert wait_for(lambda: server.metrics()["engine_restarts_total"]) == 1
 
 
@@ -133,6 +135,7 @@ def test_a_full_queue_gives_429_before_any_stream(folder, flag):
         assert refusal.value.response.headers["retry-after"] == "1"
         reply = server.http.post("/generate", json={"inputs": "a"})
         assert (reply.status_code, reply.json()["error_type"]) == (429, "overloaded")
+        assert server.http.post("/v1/messages", content=b"not parsed").status_code == 429
         queued.pop().close()
         wait_for(lambda: server.outcomes().get("abort"))
         assert is_whole(stream(server, 9), 9)

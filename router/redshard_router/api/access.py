@@ -103,11 +103,6 @@ class LoadCheck:
             self._open -= 1
 
 
-# Until the application uses `LoadCheck`.
-def ConcurrencyLimit(app: ASGIApp, limit: int, paths: Collection[str], refuse: Refuse) -> ASGIApp:
-    return LoadCheck(app, lambda: None, limit, paths, refuse)
-
-
 def _offered_keys(scope: Scope) -> Iterator[bytes]:
     for name, value in scope["headers"]:
         if name == b"x-api-key":

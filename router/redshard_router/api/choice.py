@@ -34,7 +34,7 @@ class Choice:
         metrics: Metrics,
     ) -> None:
         self.request = generation.requests[index]
-        self.grammar_field = asked.constraint.field if asked.constraint else "tools"
+        self.grammar_field = asked.grammar_field
         self.output: list[int] = []
         self._generation = generation
         self._index = index

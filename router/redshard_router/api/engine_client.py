@@ -24,10 +24,7 @@ logger = logging.getLogger(__name__)
 
 
 class EngineClient:
-    def __init__(
-        self, processes: Sequence[EngineProcess] | EngineProcess, start: Start, metrics: Metrics
-    ) -> None:
-        processes = processes if isinstance(processes, Sequence) else [processes]
+    def __init__(self, processes: Sequence[EngineProcess], start: Start, metrics: Metrics) -> None:
         self.stopped: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         """Gives the cause, once no engine can serve any more."""
         self.metrics = metrics
