@@ -1,7 +1,7 @@
-"""Kills and freezes the engine at random moments under load, and compares every reply with the
+"""Kills and freezes workers at random moments under load, and compares every reply with the
 one that an undisturbed server gave.
 
-python -m tests.chaos --faults 100
+python -m tests.chaos --faults 100 [flags of the server, such as -tp=2]
 """
 
 import argparse
@@ -17,6 +17,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from redshard_server.parallel.processes import FOLLOWER_MODULE
 from redshard_server.serve import ENGINE_MODULE
 from tests.api.harness import RealServer, wait_for
 from tests.models.common import VOCAB, random_model
@@ -50,30 +51,40 @@ def ask(server, body):
     return choices, last["usage"]["completion_tokens"]
 
 
-def disturb(server, rng, freeze):
+def workers(server):
+    """Of every replica, the followers and then the engine."""
+    family = psutil.Process(server.process.pid).children(recursive=True)
+    return [p for name in (FOLLOWER_MODULE, ENGINE_MODULE) for p in family if name in p.cmdline()]
+
+
+def all_ready(server):
+    return all(up for name, up in server.metrics().items() if name.startswith("replica_ready"))
+
+
+def disturb(server, rng, turn):
     """Returns the seconds from the fault to readiness."""
-    before = server.metrics()
+    before, freeze = server.metrics(), turn % 3 == 2
     tokens = before["generation_tokens_total"] + rng.randint(1, 1500)
     wait_for(lambda: server.metrics()["generation_tokens_total"] >= tokens, 300)
-    children = psutil.Process(server.process.pid).children()
-    (engine,) = (child for child in children if ENGINE_MODULE in child.cmdline())
-    start = time.monotonic()
-    engine.suspend() if freeze else engine.kill()
-    wait_for(lambda: server.metrics()["engine_restarts_total"] > before["engine_restarts_total"])
+    victim, start = workers(server)[turn % len(workers(server))], time.monotonic()
+    victim.suspend() if freeze else victim.kill()
+    restarts = before["engine_restarts_total"]
+    wait_for(lambda: server.metrics()["engine_restarts_total"] > restarts, 300)
     assert server.http.get("/health/live").status_code == 200
-    wait_for(lambda: time.sleep(0.05) or server.http.get("/health").status_code == 200, 300)
+    wait_for(lambda: time.sleep(0.05) or all_ready(server), 300)
+    assert not victim.is_running()
     return time.monotonic() - start
 
 
-def run(folder, faults, seed=0):
+def run(folder, faults, *flags, seed=0, lengths=(9, 150)):
     rng, done = random.Random(seed), threading.Event()
     random_model("llama").save_pretrained(write_sentencepiece(folder))
     common = {"max_tokens": 120, "temperature": 0, "return_token_ids": True}
     bodies = [
-        common | k | {"prompt": rng.choices(range(VOCAB), k=n)} for n in (9, 150) for k in KINDS
+        common | k | {"prompt": rng.choices(range(VOCAB), k=n)} for n in lengths for k in KINDS
     ]
     with (
-        RealServer(folder, folder, *FLAGS, "--engine-timeout=5") as server,
+        RealServer(folder, folder, *FLAGS, "--engine-timeout=5", *flags) as server,
         ThreadPoolExecutor(len(bodies)) as threads,
     ):
         expected = [ask(server, body) for body in bodies]
@@ -90,7 +101,7 @@ def run(folder, faults, seed=0):
 
         clients = threads.map(client, bodies, expected)
         try:
-            seconds = [disturb(server, rng, freeze=fault % 3 == 2) for fault in range(faults)]
+            seconds = [disturb(server, rng, turn) for turn in range(faults)]
         finally:
             done.set()
         replies = sum(clients)
@@ -104,6 +115,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
-    args = parser.parse_args()
+    args, flags = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as temporary:
-        print(run(Path(temporary), args.faults, args.seed))
+        print(run(Path(temporary), args.faults, *flags, seed=args.seed))

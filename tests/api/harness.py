@@ -21,7 +21,9 @@ MODEL = "fake"
 FAKE_ENGINE = "tests.api.fake_engine"
 _LAUNCH = """
 import signal, sys
+from redshard_router.api import supervisor
 from redshard_server import cli, serve
+supervisor.RETRY_SECONDS = 0.05
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
 serve.ENGINE_MODULE = "{engine}"
 serve.WRITE_TIMEOUT_SECONDS = {write_timeout}
