@@ -4,6 +4,7 @@ import os
 import signal
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -11,10 +12,9 @@ import torch.distributed as dist
 from redshard_router.engine.grammars import Grammars
 from redshard_router.engine.loop import StepLoop
 from redshard_router.engine.scheduler import Scheduler
-from redshard_router.messages import Start
-from redshard_router.settings import Settings
 from redshard_router.text.vocabulary import grammar_vocabulary
 from redshard_server.parallel.leader import Team
+from redshard_server.worker.startup import start_worker
 from tests.models.common import Engine
 
 
@@ -46,8 +46,9 @@ def running_team(ranks):
 
 
 class ShardedEngine(Engine):
-    def __init__(self, team, layout, folder, tokenizer_size=2**30, **settings):
-        start = Start(Settings(model="test", **settings), str(folder), tokenizer_size)
-        self.worker, self.capacity, self.ready = team.load(start, layout)
-        grammars = Grammars(partial(grammar_vocabulary, folder))
+    def __init__(self, team, layout, start):
+        """Without a team, it is the unsharded engine."""
+        load = partial(team.load, layout=layout) if team else start_worker
+        self.worker, self.capacity, self.ready = load(start)
+        grammars = Grammars(partial(grammar_vocabulary, Path(start.folder)))
         self.loop = StepLoop(Scheduler(self.capacity, grammars), self.worker)

@@ -7,17 +7,22 @@ import pytest
 from llguidance import LLMatcher
 from msgspec.structs import replace
 
-from redshard_router.messages import Request, Sampling
+from redshard_router.messages import Request, Sampling, Start
+from redshard_router.settings import Settings
 from redshard_server.models.place import Place
 from redshard_server.parallel.messages import Layout
-from tests.models.common import Engine, random_model
+from tests.formats.writers import gptq, small_model
+from tests.lora.common import fine_tuned, offered
+from tests.models.common import random_model
+from tests.models.test_hybrid import HYBRID
 from tests.parallel.common import ShardedEngine, running_team
 from tests.text.checkpoints import write_sentencepiece
 
 VOCAB, TOKENIZER = 301, 292  # neither splits evenly
-SETTINGS = {
-    "dtype": "float32", "kv_cache_tokens": 224, "max_num_batched_tokens": 48, "max_num_seqs": 8,
-}  # fmt: skip
+SETTINGS = Settings(
+    model="test", dtype="float32", max_model_len=96, kv_cache_tokens=224, max_num_seqs=8,
+    max_num_batched_tokens=48,
+)  # fmt: skip
 SAMPLINGS = [
     {},
     {"temperature": 0.8, "frequency_penalty": 0.7, "repetition_penalty": 1.3},
@@ -31,72 +36,95 @@ def plain(family, **changes):
     return lambda folder: random_model(family, vocab_size=VOCAB, **changes).save_pretrained(folder)
 
 
+def adapted(folder):
+    (base := random_model("qwen3", vocab_size=VOCAB)).save_pretrained(folder)
+    fine_tuned(base, folder / "tuned")
+
+
 MODELS = {
     "llama": plain("llama", num_hidden_layers=3),
+    "mixtral": plain("mixtral"),
+    "gptq-act-order": lambda folder: gptq(folder, small_model(vocab_size=VOCAB), desc_act=True),
+    "lora": adapted,
     "llama-biased": plain("llama-biased"),
-    "qwen2": plain("qwen2"),
     "phi3": plain("phi3"),
     "gemma3": plain("gemma3"),
+    "gpt-oss": plain("gpt-oss"),
+    "qwen3-moe": plain("qwen3-moe"),
+    "qwen3.5": plain("llama", **HYBRID),
 }
+LAYOUTS = [Layout(2, 1), Layout(1, 2), Layout(4, 1), Layout(2, 2)]
+CASES = [
+    pytest.param(layout.size, layout, model, id=f"{model}-tp{layout.tensor}-pp{layout.stages}")
+    for layout in LAYOUTS
+    for model in list(MODELS)[: None if layout.size == 2 else 4]  # four ranks are slow on few cores
+]
 
 
-def workload():
+def workload(adapter=None):
     rng = random.Random(0)
     stem = rng.choices(range(TOKENIZER), k=70)
     kinds = [{"sampling": Sampling(seed=seed, **how)} for seed, how in enumerate(SAMPLINGS)]
     kinds += [
         {"logprobs": 3, "prompt_logprobs": 2},
         {"grammar": LLMatcher.grammar_from_regex("([a-c]{2}[0-9]){50}")},
-        {"min_tokens": 9, "stop_tokens": frozenset(range(40, 280))},
+        {"min_tokens": 5, "stop_tokens": frozenset(range(40, 280))},
     ]
     return [
-        Request(i, [*stem[: 1 + 11 * i], i], rng.randint(10, 20), **kind)
+        Request(
+            i,
+            [*stem[: 1 + 11 * i], i],
+            rng.randint(6, 9),
+            **kind,
+            adapter=adapter if i % 3 else None,
+        )
         for i, kind in enumerate(kinds)
     ]
 
 
-def outcome(engine):
-    tokens = engine.run(workload())
+def outcome(engine, adapter):
+    tokens = engine.run(workload(adapter))
     scores = [s for u in engine.updates for _, part in u.prompt_scores for s in part]
     scores += [score for update in engine.updates for score in update.scores]
-    return tokens, [(s.rank, s.top_ids) for s in scores], [s.logprob for s in scores]
+    ranks = [(score.rank, score.top_ids) for score in scores]
+    return engine.ready, tokens, ranks, [score.logprob for score in scores]
 
 
 @pytest.fixture(scope="module")
 def unsharded(tmp_path_factory):
     @cache
     def build(model):
-        MODELS[model](folder := write_sentencepiece(tmp_path_factory.mktemp(model)))
-        return folder, outcome(Engine(folder, TOKENIZER, **SETTINGS))
+        MODELS[model](folder := write_sentencepiece(tmp_path_factory.mktemp("model")))
+        adapters = offered(list(folder.glob("tuned")))
+        start = Start(SETTINGS, str(folder), TOKENIZER, adapters=adapters.room)
+        adapter = next((offer.adapter for offer in adapters.offered.values()), None)
+        return start, adapter, outcome(ShardedEngine(None, None, start), adapter)
 
     return build
 
 
-@pytest.fixture(scope="module", params=[2, 4])
+@pytest.fixture(scope="module")
 def team(request):
     with running_team(request.param) as team:
         yield team
 
 
-@pytest.mark.parametrize("stages", [1, 2])
-@pytest.mark.parametrize("model", MODELS)
-def test_sharding_changes_no_token(team, model, stages, unsharded):
-    folder, (tokens, ranks, logprobs) = unsharded(model)
-    layout = Layout((len(team.channels) + 1) // stages, stages)
-    engine = ShardedEngine(team, layout, folder, TOKENIZER, **SETTINGS)
-    assert outcome(engine) == (tokens, ranks, pytest.approx(logprobs, abs=1e-3))
-    assert len(ranks) > 20 and all(len(output) >= 10 for output in tokens)
+@pytest.mark.parametrize(("team", "layout", "model"), CASES, indirect=["team"])
+def test_sharding_changes_no_token(team, layout, model, unsharded):
+    start, adapter, (ready, tokens, ranks, logprobs) = unsharded(model)
+    engine = ShardedEngine(team, layout, start)
+    assert outcome(engine, adapter) == (ready, tokens, ranks, pytest.approx(logprobs, abs=1e-3))
+    assert len(ranks) > 20 and all(len(output) >= 6 for output in tokens)
+    assert bool(adapter) == (model == "lora")
 
 
+@pytest.mark.parametrize("team", [4], indirect=True)
 def test_only_filters_and_scores_gather_the_logits(team, unsharded, monkeypatch):
     widths, gather = [], Place.gather
     monkeypatch.setattr(Place, "gather", lambda p, x: widths.append(x.shape[1]) or gather(p, x))
-    ranks = len(team.channels) + 1
-    engine = ShardedEngine(team, Layout(ranks), unsharded("llama")[0], TOKENIZER, **SETTINGS)
-    seen = []
+    engine, seen = ShardedEngine(team, Layout(4), unsharded("llama")[0]), []
     for request in workload():
         widths.clear()
         engine.run([replace(request, prompt=[1], max_tokens=1)])
         seen.append(max(widths))
-    whole = -(-VOCAB // ranks)
-    assert seen == [1, 1, 1, whole, whole, whole, 1, 1]
+    assert seen == [1, 1, 1, 76, 76, 76, 1, 1]

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -10,7 +11,7 @@ from redshard_router.engine.plan import Capacity, Worker
 from redshard_router.messages import Ready, Start
 from redshard_router.settings import Settings, StartupError
 from redshard_server.parallel import topology
-from redshard_server.parallel.layouts import Planner
+from redshard_server.parallel.layouts import Planner, why_unshardable
 from redshard_server.parallel.leader import Team
 from redshard_server.parallel.messages import Layout
 from redshard_server.parallel.torchrun import Job
@@ -39,11 +40,13 @@ def start_engine(
 def choose_devices(
     folder: Path, settings: Settings, device: torch.device, replica: int, job: Job | None
 ) -> tuple[Layout, list[str]]:
-    planner, fixed = None, None
-    if job or settings.tensor_parallel_size or settings.pipeline_parallel_size:
-        planner = Planner(folder, settings, device)
-        fixed = planner.for_job(job.ranks, job.local_ranks) if job else planner.asked()
-    layout = fixed or Layout()
+    planner = cache(lambda: Planner(folder, settings, device))
+    sizes = settings.tensor_parallel_size, settings.pipeline_parallel_size
+    layout, unshardable = Layout(sizes[0] or 1, sizes[1] or 1), why_unshardable(folder)
+    if job or layout.size > 1:
+        if unshardable:
+            raise StartupError(f"only the native families can be sharded, and {unshardable}")
+        layout = planner().for_job(job.ranks, job.local_ranks) if job else planner().check(layout)
     if device.type == "cpu":
         return layout, ["cpu"] * layout.size
 
@@ -54,10 +57,10 @@ def choose_devices(
         raise StartupError(f"{asked} needs {needed} GPUs, but this process sees {len(gpus)}")
     least = min(torch.cuda.get_device_properties(gpu).total_memory for gpu in gpus)
     memory = least * settings.gpu_memory_utilization
-    files = [folder, *folder.glob("*")]
-    if sum(path.stat().st_size for path in files if path.is_file()) > _SURELY_FITS * memory:
-        planner = planner or Planner(folder, settings, device)
-        layout = planner.choose(len(gpus) // replicas, memory, fixed)
+    stored = sum(path.stat().st_size for path in [folder, *folder.glob("*")] if path.is_file())
+    if stored > _SURELY_FITS * memory and not unshardable:
+        fixed = layout if job or any(sizes) else None
+        layout = planner().choose(job.ranks if job else len(gpus) // replicas, memory, fixed)
     if job:
         return layout, ["cuda"] * layout.size
     own = (gpus if layout.size > 1 else sorted(gpus))[replica * layout.size :][: layout.size]

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
+from math import gcd
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +12,8 @@ from msgspec.structs import replace
 
 from redshard_kernels.twins import TorchOps
 from redshard_router.settings import Settings, StartupError
-from redshard_server.models.config import ModelConfig
+from redshard_server.models.config import ModelConfig, read_config
+from redshard_server.models.families import Unsupported
 from redshard_server.models.load import open_model
 from redshard_server.models.place import Place
 from redshard_server.parallel.messages import Layout
@@ -36,9 +38,19 @@ class Footprint(NamedTuple):
 
 
 def tensor_sizes(config: ModelConfig) -> list[int]:
-    """Every rank has equally many query heads, and they read equally many KV heads."""
-    queries, kv = config.heads.query, config.heads.kv
-    return [n for n in range(1, queries + 1) if queries % n == 0 and not (kv % n and n % kv)]
+    """Every rank has equally many heads of each kind. Only KV heads can be repeated."""
+    kv, split = config.heads.kv, config.heads.query
+    split = gcd(split, config.delta.key_heads) if config.delta else split
+    return [n for n in range(1, split + 1) if split % n == 0 and not (kv % n and n % kv)]
+
+
+def why_unshardable(folder: Path) -> str | None:
+    try:
+        if folder.is_dir():
+            read_config(folder)
+    except Unsupported as reason:
+        return str(reason)
+    return None
 
 
 class Planner:
@@ -57,9 +69,23 @@ class Planner:
         tensor, stages = layout
         return [self._footprint(Place(tensor - 1, tensor, at, stages)) for at in range(stages)]
 
-    def asked(self) -> Layout:
-        tensor, stages = self._settings.tensor_parallel_size, self._settings.pipeline_parallel_size
-        return self._checked(Layout(tensor or 1, stages or 1))
+    def check(self, layout: Layout) -> Layout:
+        heads, delta, layers = self.config.heads, self.config.delta, len(self.config.windows)
+        if layout.tensor not in (sizes := tensor_sizes(self.config)):
+            recurrent = f", {delta.key_heads} recurrent key heads" if delta else ""
+            raise StartupError(
+                f"--tensor-parallel-size {layout.tensor} cannot split {heads.query} heads"
+                f"{recurrent} and {heads.kv} KV heads; these sizes can: "
+                + ", ".join(map(str, sizes))
+            )
+        if layout.stages > layers:
+            raise StartupError(
+                f"--pipeline-parallel-size {layout.stages} cannot split {layers} layers; "
+                f"any size up to {layers} can"
+            )
+        if layout.size > 1:  # so that a refusal comes before any rank starts
+            self.footprints(layout)
+        return layout
 
     def for_job(self, ranks: int, local_ranks: int) -> Layout:
         """torchrun has fixed the number of ranks. By default, only stages cross between nodes."""
@@ -69,7 +95,7 @@ class Planner:
         layout = Layout(tensor, stages or max(1, ranks // tensor))
         if layout.size != ranks:
             raise StartupError(f"torchrun started {ranks} ranks, which {layout.flags} cannot use")
-        return self._checked(layout)
+        return self.check(layout)
 
     def choose(self, devices: int, memory: float, fixed: Layout | None = None) -> Layout:
         """`memory` is our share of each device."""
@@ -122,23 +148,6 @@ class Planner:
 
     def _tokens(self, layout: Layout, memory: float) -> int:
         return min(part.tokens(memory) for part in self.footprints(layout))
-
-    def _checked(self, layout: Layout) -> Layout:
-        heads, layers = self.config.heads, len(self.config.windows)
-        if layout.tensor not in (sizes := tensor_sizes(self.config)):
-            raise StartupError(
-                f"--tensor-parallel-size {layout.tensor} cannot split {heads.query} heads and "
-                f"{heads.kv} KV heads; these sizes can: {', '.join(map(str, sizes))}"
-            )
-        if layout.stages > layers:
-            raise StartupError(
-                f"--pipeline-parallel-size {layout.stages} cannot split {layers} layers; "
-                f"any size up to {layers} can"
-            )
-        if layout.size > 1:  # no stage can tell that the checkpoint has tensors left over
-            self._footprint(Place())
-            self.footprints(layout)
-        return layout
 
     def _declare(self, place: Place) -> Footprint:
         meta, context = torch.device("meta"), min(self._context, self.config.max_length)

@@ -91,7 +91,7 @@ def start_worker(start: Start, post: Post | None = None) -> tuple[ShardWorker, C
     )
     timeout = _STEP_TIMEOUTS[device.type]
     stages = ask_all(worker.adapters.modules if worker.adapters else {})
-    adaptable = {name: shape for modules in stages for name, shape in modules.items()}
+    adaptable = {name: tuple(shape) for modules in stages for name, shape in modules.items()}
     ready = Ready(max_length, config.vocab, kv_tokens, PAGE_SIZE, timeout, adaptable)
     return worker, capacity, ready
 
