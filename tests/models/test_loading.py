@@ -1,5 +1,6 @@
 import json
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -7,7 +8,10 @@ from safetensors.torch import load_file, save_file
 from redshard_router.messages import Request
 from redshard_router.settings import Settings, StartupError
 from redshard_server.models.config import Unsupported, read_config
+from redshard_server.models.formats.stored import open_checkpoint
+from redshard_server.models.place import Place
 from redshard_server.worker import device
+from tests.formats.common import declare
 from tests.models.common import LLAMA3, YARN, Engine, greedy, random_model
 
 PROMPT = list(range(100, 200))
@@ -80,6 +84,24 @@ def test_only_the_listed_shards_are_read_and_a_missing_one_is_named(model, tmp_p
     assert f"{shard.name} is a Git LFS pointer" in refusal(tmp_path)
     shard.unlink()
     assert f"lacks {shard.name}" in refusal(tmp_path)
+
+
+def test_opening_a_checkpoint_copies_no_weights(tmp_path):
+    def private_bytes():
+        memory = psutil.Process().memory_info()
+        return memory.rss - memory.shared
+
+    save_file({"large": torch.ones(1 << 24)}, tmp_path / "model.safetensors")
+    before = private_bytes()
+    tensors = open_checkpoint(tmp_path)
+    assert tensors["large"].min() == 1
+    assert private_bytes() - before < tensors["large"].nbytes / 4
+
+
+def test_a_pipeline_stage_still_refuses_layers_that_no_stage_holds(model, tmp_path):
+    edit_weights(tmp_path, {"model.layers.2.input_layernorm.weight": torch.ones(64)})
+    with pytest.raises(StartupError, match=r"no place for model\.layers\.2"):
+        declare(tmp_path, Place(stages=2))
 
 
 def test_a_stored_head_is_used_even_if_the_config_says_tied(model, tmp_path):

@@ -22,6 +22,7 @@ from redshard_router.settings import QuantizeName, Settings, StartupError
 from redshard_server.models.formats.base import HEAD, Coded, Format
 from redshard_server.models.formats.columns import Layout, common_layout
 from redshard_server.models.formats.detect import read_format
+from redshard_server.models.formats.fused import Fused
 from redshard_server.models.formats.rounding import rounded_scheme
 from redshard_server.models.formats.stack import Source, Stack
 from redshard_server.models.formats.stored import Stored, open_checkpoint, some
@@ -32,12 +33,6 @@ log = logging.getLogger(__name__)
 _READERS = 8
 _LARGEST_UNIT = 64
 """A cut inside a larger group costs a few more scales, which is less than uneven shares do."""
-_SPARE = ("rotary_emb.inv_freq",)
-_ACTIVATION_SCALES = tuple(
-    f".{name}_{kind}"
-    for name in ("input", "output", "activation", "q", "k", "v", "kv", "prob")
-    for kind in ("scale", "zero_point")
-)
 
 Parts = Sequence[tuple[str, Span]]
 """Rows of named tensors, to be stacked in this order. A name may repeat."""
@@ -124,27 +119,13 @@ class Weights:
         An expert gives `rows` of both its `halves`, or if `interleaved`, of its even outputs and
         then of its odd ones. Unquantised, the last two dimensions may be stored `transposed`.
         """
-        ways = [slice(None)]
-        if interleaved:
-            ways = [slice(0, None, 2), slice(1, None, 2)]
-        elif halves:
-            ways = [slice(rows.whole), slice(rows.whole, None)]
-        outputs, stored = rows.whole * len(ways), self.stored
-        picks = [(expert, way) for expert in range(count) for way in ways]
-        matrices: Sequence[Source] | None
-        matrices = self.format.experts(stored, name, (count, outputs, inputs.whole), picks)
-        if matrices is None:
-            if transposed:
-                dense = stored.claim(name, (count, inputs.whole, outputs)).mT
-            else:
-                dense = stored.claim(name, (count, outputs, inputs.whole))
-            matrices = [dense[pick] for pick in picks]
-        biases = None
-        if bias:
-            whole = stored.claim(f"{name}_bias", (count, outputs))
-            biases = self._floats([(whole[pick], rows) for pick in picks], ())
-        sources = [(matrix, rows) for matrix in matrices]
-        return self._linear(Declared([(name, rows)] * len(picks), inputs), sources, biases)
+        fused = Fused(name, count, rows.whole, halves, interleaved)
+        matrices = fused.matrices(self.stored, self.format, inputs.whole, transposed)
+        biases = (
+            self._floats([(each, rows) for each in fused.biases(self.stored)]) if bias else None
+        )
+        declared = Declared([(name, rows)] * len(matrices), inputs)
+        return self._linear(declared, [(matrix, rows) for matrix in matrices], biases)
 
     def norm(self, name: str, size: int, eps: float) -> Norm:
         return Norm(self.tensor([(f"{name}.weight", Span.all(size))]), eps)
@@ -170,9 +151,11 @@ class Weights:
     def check(self, whole: bool = True) -> None:
         """If the `whole` model was declared, nothing stored may be left over."""
         if self.stored or self.device.type != "meta":
-            self.stored.check(whole, _SPARE + (_ACTIVATION_SCALES if self.format.schemes else ()))
+            self.stored.check(whole)
 
     def fill(self) -> None:
+        codes = {stack.layout.scheme.code for stack in self._stacks if stack.layout}
+        log.info("Weights: %.1f GiB, %s", self.nbytes / 2**30, some(codes) or "unquantised")
         if self._expanded:
             log.warning(
                 "No one quantised layout holds the parts of %s, so they take the memory of floats",
@@ -219,7 +202,7 @@ class Weights:
     def _floats(
         self,
         sources: Sequence[tuple[Source, Span]],
-        rest: Sequence[Span],
+        rest: Sequence[Span] = (),
         dtype: torch.dtype | None = None,
     ) -> Tensor:
         target = self._declare(Stack(sources, rest, None, dtype or self.dtype, self.device))

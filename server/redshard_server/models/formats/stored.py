@@ -1,7 +1,7 @@
 """A checkpoint's tensors, mapped but not read, and which of them a model has claimed."""
 
 import os
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import msgspec
@@ -14,6 +14,14 @@ from redshard_server.models.config import read_json
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _LFS = b"version https://git-lfs"
+_SPARE = (
+    "rotary_emb.inv_freq",
+    *(  # Activations and the cache are never quantised here.
+        f".{name}_{kind}"
+        for name in ("input", "output", "activation", "q", "k", "v", "kv", "prob")
+        for kind in ("scale", "zero_point")
+    ),
+)
 
 
 class _Index(msgspec.Struct):
@@ -96,12 +104,12 @@ class Stored(dict[str, Tensor]):
         """The files know best. Without them, what the config has `planned` answers."""
         return name in self if self else planned
 
-    def check(self, whole: bool, spare: Collection[str]) -> None:
-        """Of a `whole` model, only names that end in one of `spare` may be left over."""
+    def check(self, whole: bool) -> None:
+        """Of a `whole` model, no weights may be left over."""
         if missing := self.claimed - self.keys():
             raise StartupError(f"the checkpoint has no weights for {some(missing)}")
         unused = self.keys() - self.claimed if whole else set()
-        if unused := {name for name in unused if not name.endswith(tuple(spare))}:
+        if unused := {name for name in unused if not name.endswith(_SPARE)}:
             raise StartupError(f"config.json describes a model with no place for {some(unused)}")
 
 
