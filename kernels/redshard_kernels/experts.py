@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from redshard_kernels.linear import Linear, TorchProducts
+from redshard_kernels.quantised import Quantised
 from redshard_kernels.types import Gate, Norm
 
 if TYPE_CHECKING:
@@ -80,4 +81,13 @@ def _visits(routes: Routes, stacked: Linear, count: int) -> Iterator[tuple[Tenso
     experts, rows = routes.experts.flatten(), stacked.outputs // count
     for expert, visits in enumerate(experts.argsort().split(torch.bincount(experts).tolist())):
         if len(visits):
-            yield visits, stacked.rows(expert * rows, (expert + 1) * rows)
+            own = stacked.rows(expert * rows, (expert + 1) * rows)
+            if isinstance(own.weight, Quantised) and (orders := own_orders(own)) is not None:
+                own = own._replace(weight=own.weight._replace(order=orders[expert]))
+            yield visits, own
+
+
+def own_orders(stacked: Linear) -> Tensor | None:
+    """(experts, columns), where each expert takes its inputs in an order of its own."""
+    order = stacked.weight.order if isinstance(stacked.weight, Quantised) else None
+    return order if order is not None and order.ndim == 2 else None

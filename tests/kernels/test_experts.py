@@ -30,6 +30,19 @@ def test_quantised_experts(scheme, reordered, count):
     assert compare.experts_error(count) < TOLERANCE[DTYPES[-1]]
 
 
+class OwnOrders(QuantisedComparison):
+    def _linear(self, outputs, bias):
+        linear = super()._linear(outputs, bias)
+        orders = torch.stack([linear.weight.order.roll(expert) for expert in range(5)])
+        return linear._replace(weight=linear.weight._replace(order=orders))
+
+
+@pytest.mark.parametrize("count", [1, 4])
+def test_experts_with_orders_of_their_own(count):
+    compare = OwnOrders(triton_ops(), DTYPES[-1], DEVICE, Scheme("int4", 32, torch.float16), True)
+    assert compare.experts_error(count) < TOLERANCE[DTYPES[-1]]
+
+
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_any_logits_choose_distinct_experts_and_spare_their_neighbours():
     nan, inf = torch.nan, torch.inf

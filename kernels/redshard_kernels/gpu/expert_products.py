@@ -27,14 +27,14 @@ def visit_experts(
     GROUP: tl.constexpr,
     GATE: tl.constexpr,
     COUNT: tl.constexpr,
-    CHOSEN: tl.constexpr,
+    REPEATS: tl.constexpr,
     BLOCK_COUNT: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     SLICES: tl.constexpr,
 ) -> None:
-    """Writes a row for each visit. With a GATE, `x` has a row for each token, and else each visit.
+    """Writes a row for each visit. Each row of `x` serves REPEATS visits.
 
     The grid has room for any routing, and the programs that this one does not need return.
     """
@@ -60,7 +60,7 @@ def visit_experts(
     visit, column = visit.to(tl.int64), block * BLOCK_N + tl.arange(0, BLOCK_N)
     n = column // 2 + column % 2 * (N // 2) if gated else column
     n = expert * N + tl.where(column < N, n, 0)
-    source = x + (visit // CHOSEN if gated else visit) * K
+    source = x + visit // REPEATS * K
     y = row_sums(source, real, n, weight, scales, zeros, gain, eps, K, CODE, GROUP, BLOCK_K, SLICES)
     if bias is not None:
         y += tl.load(bias + n)[None, :].to(tl.float32)

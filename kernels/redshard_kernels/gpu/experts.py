@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from redshard_kernels.experts import Mixture, Routes, TorchExperts
+from redshard_kernels.experts import Mixture, Routes, TorchExperts, own_orders
 from redshard_kernels.gpu import expert_products, routing
 from redshard_kernels.gpu.products import blocks, operands
 from redshard_kernels.linear import Linear
@@ -56,7 +56,7 @@ class TritonExperts(TorchExperts):
                 residual, WIDTH=width, CHOSEN=mixture.chosen, BLOCK=1024,
             )  # fmt: skip
             return
-        how, (x, _) = self._tile(down, 1, width), self._ordered(gated, None, down)
+        how, (x, _) = self._tile(down, 1, width), self._ordered(gated, None, routes, down)
         self.ops.launch(
             expert_products.add_experts, (cdiv(width, how.rows),), x, residual, routes.experts,
             routes.shares, down.bias, N=width, CHOSEN=mixture.chosen, BLOCK_N=how.rows,
@@ -74,7 +74,7 @@ class TritonExperts(TorchExperts):
         gate: Gate | None,
     ) -> Tensor:
         (tokens, chosen), rows = routes.experts.shape, stacked.outputs // count
-        visits, (x, norm) = tokens * chosen, self._ordered(x, norm, stacked)
+        visits, (x, norm) = tokens * chosen, self._ordered(x, norm, routes, stacked)
         # Half as many again as the mean, since a second tile would read the weights again.
         load = 1 if tokens == 1 else min(tokens, 2 + 3 * visits // (2 * count))
         how = self._tile(stacked, load, rows * chosen)
@@ -83,7 +83,7 @@ class TritonExperts(TorchExperts):
         self.ops.launch(
             expert_products.visit_experts, (tiles * cdiv(rows, how.rows),), x,
             *(norm or (None, 0.0)), out, tokens, routes.experts, *(routes.groups or (None, None)),
-            stacked.bias, N=rows, GATE=gate, COUNT=count, CHOSEN=chosen,
+            stacked.bias, N=rows, GATE=gate, COUNT=count, REPEATS=visits // len(x),
             BLOCK_COUNT=next_power_of_2(count), BLOCK_M=how.tokens, BLOCK_N=how.rows,
             **operands(stacked.weight), **blocks(how, x, stacked.weight), num_warps=how.warps,
             num_stages=how.stages,
@@ -95,7 +95,14 @@ class TritonExperts(TorchExperts):
         table = tuning.experts if isinstance(stacked.weight, Tensor) else tuning.quantised_experts
         return next((how for how in table if load <= how.tokens and how.least <= rows), table[-1])
 
-    def _ordered(self, x: Tensor, norm: Norm | None, linear: Linear) -> tuple[Tensor, Norm | None]:
+    def _ordered(
+        self, x: Tensor, norm: Norm | None, routes: Routes, linear: Linear
+    ) -> tuple[Tensor, Norm | None]:
+        if (orders := own_orders(linear)) is not None:  # gives a row for each visit
+            x = self.ops.rms_norm(x, norm) if norm else x
+            # While kernels only compile, nothing has written the routes.
+            columns = orders[routes.experts.clamp(0, len(orders) - 1)].view(len(x), -1)
+            return x.gather(1, columns.long()).view(-1, orders.shape[1]), None
         if isinstance(linear.weight, Quantised) and linear.weight.order is not None:
             return self.ops.products.reorder(x, norm, linear.weight.order), None
         return x, norm

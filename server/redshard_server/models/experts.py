@@ -81,7 +81,8 @@ def _matrices(
             stacked(f"{name}.down_proj", total, hidden, inner),
         )
     *gate_up, down = projections
+    each = partial(weights.linear, experts=total)
     return (
-        weights.linear([(f"{name}.{n}.{p}", inner) for n in range(total) for p in gate_up], hidden),
-        weights.linear([(f"{name}.{n}.{down}", hidden) for n in range(total)], inner),
+        each([(f"{name}.{n}.{p}", inner) for n in range(total) for p in gate_up], hidden),
+        each([(f"{name}.{n}.{down}", hidden) for n in range(total)], inner),
     )
