@@ -41,8 +41,8 @@ class Matrices(NamedTuple):
     def timed(self) -> list[Call]:
         """Each has weights of its own, so none finds them in a cache."""
         first = self.calls[0]
-        alike = {id(c.linear.weight): c for c in self.calls if c.method == first.method}
-        return list(alike.values())[: min(_TIMED_CALLS, -(-_TIMED_BYTES // first.linear.nbytes))]
+        alike = [call for call in self.calls if call.method == first.method]
+        return alike[: min(_TIMED_CALLS, -(-_TIMED_BYTES // first.linear.nbytes))]
 
     def operands(self, tokens: int) -> dict[str, Any]:
         """New and random, in place of the recorded ones that belong to a token."""
@@ -68,7 +68,7 @@ def repeat(ops: TorchOps, calls: list[Call], operands: dict[str, Any]) -> Any:
 
 def record(ops: TorchOps, step: Callable[[], object], most_tokens: int) -> list[Matrices]:
     """`step` has one token."""
-    shapes: dict[Shape, list[Call]] = {}
+    shapes: dict[Shape, dict[int, Call]] = {}
     inside = False
 
     def note(name: str, method: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
@@ -77,7 +77,8 @@ def record(ops: TorchOps, step: Callable[[], object], most_tokens: int) -> list[
         linears = [value for value in arguments.values() if isinstance(value, Linear)]
         if inside or not linears:  # a fused form may be built from a plainer one
             return method(*args, **keywords)
-        shapes.setdefault(linears[0].shape, []).append(Call(name, arguments, linears[0]))
+        calls = shapes.setdefault(linears[0].shape, {})
+        calls.setdefault(id(linears[0].weight), Call(name, arguments, linears[0]))
         inside = True
         result = method(*args, **keywords)
         inside = False
@@ -91,4 +92,4 @@ def record(ops: TorchOps, step: Callable[[], object], most_tokens: int) -> list[
     finally:
         for name in names:
             delattr(ops, name)
-    return [Matrices(calls, most_tokens) for calls in shapes.values()]
+    return [Matrices([*calls.values()], most_tokens) for calls in shapes.values()]

@@ -25,8 +25,12 @@ from redshard_server.worker.device import architecture
 def gpu_tuner(attention: AttentionSetup) -> Tuner:
     store = Store(cache_folder(), identity(attention.device))
     use_gemms(store.results)
-    table = tuning_for(architecture(attention.device))
-    return Tuner(store, table, table is HOPPER, attention, partial(_rig, attention))
+    name, rig = architecture(attention.device), partial(_rig, attention)
+    return Tuner(store, tuning_for(name), has_measured_table(name), attention, rig)
+
+
+def has_measured_table(architecture: str) -> bool:
+    return tuning_for(architecture) is HOPPER
 
 
 def identity(device: torch.device) -> dict[str, str]:

@@ -49,7 +49,7 @@ class ProductContest:
         self.worth = matrices.nbytes / step_bytes
         self._deepest = max(32, 1 << (matrices.shape.inputs - 1).bit_length())
         if in_use := tuning.product(rung, matrices.shape):
-            in_use = in_use._replace(least=0, depth=min(in_use.depth, self._deepest))
+            in_use = in_use._replace(least=0, repeats=1, depth=min(in_use.depth, self._deepest))
         self.starts = [in_use, None, *self._guesses()]
 
     def neighbours(self, product: Product | None) -> list[Product]:
@@ -66,7 +66,10 @@ class ProductContest:
                 for other in doubled(product, rows=(16, 256))
                 if depths[0] <= (depth := product.depth * product.rows // other.rows) <= depths[1]
             ]
-            near += restaged(product, most=6) + doubled(product, warps=(1, 8))
+            near += doubled(product, splits=(1, 8)) + restaged(product, most=6)
+            near += [_sliced(other, product.slices > 1) for other in doubled(product, warps=(1, 8))]
+            if self.matrices.shape.layout != "dense":
+                near.append(_sliced(product, product.slices == 1))
         return [other for other in near if self._fits(other)]
 
     def launch(self, product: Product | None) -> None:
@@ -118,12 +121,16 @@ class ProductContest:
 
     def _fits(self, product: Product) -> bool:
         """A cheap estimate that saves compiling. The driver has the last word."""
-        if product.tokens == 1:
-            return product.rows * product.depth <= 4096 * product.warps  # its sums are in registers
         shape, linear = self.matrices.shape, self.matrices.calls[0].linear
-        row_bytes = min(2, linear.nbytes / (shape.outputs * shape.inputs))
+        row_bytes = min(2, linear.nbytes * 8 // (shape.outputs * shape.inputs) / 8)
+        if product.tokens == 1:  # its sums are in registers
+            return product.rows * product.depth * row_bytes <= 8192 * product.warps
         tile_bytes = (product.rows * row_bytes + product.tokens * 2) * product.depth
         return tile_bytes * max(1, product.stages - 1) <= self.rig.shared_bytes
+
+
+def _sliced(product: Product, sliced: bool) -> Product:
+    return product._replace(slices=product.warps if sliced else 1)
 
 
 def free_tokens(rig: Rig, tuning: Tuning, layers: list[Matrices]) -> int:

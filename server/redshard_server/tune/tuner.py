@@ -81,6 +81,8 @@ class Tuner:
         patience, limit = (math.inf, math.inf) if thorough else (_WAIT_SECONDS, SEARCH_SECONDS)
         if not thorough:
             log.info("Tuning for this GPU and model, once and for under two minutes")
+        if worker.model.place.rank:
+            time.sleep(1)  # so that the work falls to the rank that shows its progress
         with self.store.claim(sorted(map(str, keys)), start + patience, self._settle) as claim:
             watch, waited = claim
             due = keys if thorough and not waited else keys - self.store.results.keys()
