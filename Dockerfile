@@ -27,35 +27,34 @@ RUN pip install torch==2.13.0+rocm7.2 --index-url https://download.pytorch.org/w
 FROM rocm/dev-ubuntu-24.04:7.2.4-complete AS flash-attn
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
-        build-essential ca-certificates git python3.12-dev \
+        build-essential ca-certificates python3.12-dev \
     && rm -rf /var/lib/apt/lists/*
 COPY --from=torch /opt/venv /opt/venv
 ENV PATH=/opt/venv/bin:/opt/rocm/bin:$PATH
 RUN pip install ninja==1.13.0 packaging==25.0 psutil==7.0.0 setuptools==80.9.0 wheel==0.45.1
-
-# Earlier commits, back to April 2026, call the CK varlen kernel with the wrong arguments.
-ARG FLASH_ATTN_COMMIT=4a948e9c94c21067994572f5b6f37318241d436d
-WORKDIR /flash-attention
-RUN git init -q . \
-    && git remote add origin https://github.com/Dao-AILab/flash-attention.git \
-    && git fetch --depth 1 origin "$FLASH_ATTN_COMMIT" \
-    && git checkout -q FETCH_HEAD \
-    && git submodule update --init --depth 1 csrc/composable_kernel
 
 ARG GPU_ARCHS="gfx90a;gfx942"
 ARG MAX_JOBS
 RUN python -c "import os, sys, torch; \
 missing = set(os.environ['GPU_ARCHS'].split(';')) - set(torch.cuda.get_arch_list()); \
 sys.exit(f'This torch has no kernels for {missing}' if missing else 0)"
-# Unless MAX_JOBS is given, the build allows each job 5 GB of memory per NVCC thread.
-RUN BUILD_TARGET=rocm FLASH_ATTENTION_FORCE_BUILD=TRUE NVCC_THREADS=1 \
-    pip wheel --verbose --no-build-isolation --no-deps --wheel-dir /wheels .
+# This release is commit 49774b31c8d1172a5b28f72e9aed0f322bf4ccba, and its source holds Composable
+# Kernel. It has no RDNA targets: there, our own kernel takes the prompts.
+RUN mkdir /wheels \
+    && GPU_ARCHS=$(echo "$GPU_ARCHS" | tr ';' '\n' | grep -xE 'gfx(90a|942|950)' | paste -sd';') \
+    && if [ -n "$GPU_ARCHS" ]; then \
+        BUILD_TARGET=rocm FLASH_ATTENTION_FORCE_BUILD=TRUE pip wheel --verbose \
+            --no-build-isolation --no-deps --wheel-dir /wheels flash-attn==2.8.3.post2; \
+    fi
 
 
 FROM torch AS rocm
 # Importing the extension itself fails the build if it cannot load without AMD's image.
 RUN --mount=from=flash-attn,source=/wheels,target=/wheels \
-    pip install einops==0.8.1 /wheels/*.whl && python -c "import torch, triton, flash_attn_2_cuda"
+    python -c "import torch, triton" \
+    && if [ -n "$(ls /wheels)" ]; then \
+        pip install einops==0.8.1 /wheels/*.whl && python -c "import torch, flash_attn_2_cuda"; \
+    fi
 ENV HIP_FORCE_DEV_KERNARG=1
 
 
@@ -85,7 +84,8 @@ VOLUME /data
 # TGI's arguments get the first port, and vLLM's the second.
 EXPOSE 80 8000
 
-# `redshard launch` notes the address that it took. The start period covers a first download.
+# `redshard launch` notes the address that it took. The start period covers a first download,
+# and the two minutes of tuning that follow it.
 HEALTHCHECK --start-period=60m --interval=15s --timeout=5s --retries=8 \
     CMD curl --fail --silent --insecure --noproxy '*' --url "$(cat /run/redshard/health-url)"
 
