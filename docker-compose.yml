@@ -1,10 +1,12 @@
 # On AMD GPUs:  docker compose up --build
 # Without one:  docker compose --profile cpu up --build
+# Several GPUs: ARGS="--tensor-parallel-size 2" docker compose up
 x-server: &server
   environment:
     - HF_HOME=/data
     - HF_TOKEN
     - VLLM_API_KEY
+    - ROCR_VISIBLE_DEVICES
   ports:
     - ${BIND:-127.0.0.1}:${PORT:-8000}:8000
   volumes:
@@ -32,6 +34,7 @@ services:
     # The entry point adds the host's render group, whose number it reads from the devices.
     group_add:
       - video
+    # The ranks of a sharded model exchange data here.
     shm_size: 16gb
 
   redshard-cpu:

@@ -3,15 +3,18 @@
 # the GPUs, and gives up root before any of Redshard runs. Started as anyone else, it changes no file.
 set -eu
 
+# `launch` takes `tune` as its first word, and finds it the model and the caches of a server.
 case ${1:-} in
-doctor | bench) ;;
-*) set -- launch "$@" ;;
+torchrun) ;;
+doctor | bench) set -- redshard "$@" ;;
+*) set -- redshard launch "$@" ;;
 esac
 
 # This exists only where it is mounted, as vLLM's users do.
 if [ -d /root/.cache/huggingface ]; then
     export HF_HOME="${HF_HOME:-/root/.cache/huggingface}"
 fi
+# The results of tuning are kept under it.
 if [ -w /data ]; then
     export HOME=/data
 fi
@@ -19,7 +22,7 @@ fi
 # Under a rootless engine, root is already an ordinary user of the host, and has that user's GPUs.
 read -r _ root_on_host _ </proc/self/uid_map
 if [ "$(id -u)" != 0 ] || [ "$root_on_host" != 0 ]; then
-    exec redshard "$@"
+    exec "$@"
 fi
 [ -w /data ] || export HOME=/tmp
 
@@ -65,4 +68,4 @@ if setpriv --dump | grep -q 'bounding set:.*net_bind_service'; then
     keep=-all,+net_bind_service
 fi
 exec setpriv --reuid "$user" --regid "$group" --groups "$groups" --no-new-privs \
-    --inh-caps "$keep" --ambient-caps "$keep" redshard "$@"
+    --inh-caps "$keep" --ambient-caps "$keep" "$@"

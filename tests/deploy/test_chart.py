@@ -42,6 +42,25 @@ def test_a_pod_asks_for_a_gpu_beside_other_limits_or_for_none():
     assert "limits" not in pod(gpus=0)[1]["resources"]
 
 
+@pytest.mark.parametrize(
+    ("values", "sizes"),
+    [
+        ({}, (None, None, 1)),
+        ({"gpus": 2}, (2, 1, 1)),
+        ({"gpus": 8, "dataParallel": 2, "pipelineParallel": 2}, (2, 2, 2)),
+        ({"gpus": 0, "dataParallel": 2}, (1, 1, 2)),
+    ],
+)
+def test_no_device_of_a_pod_is_left_idle(values, sizes):
+    got = container.container_settings(pod(**values)[1]["args"], {})
+    assert (got.tensor_parallel_size, got.pipeline_parallel_size, got.data_parallel_size) == sizes
+
+
+def test_devices_that_do_not_divide_are_refused():
+    refusal = helm("template", values={"gpus": 4, "dataParallel": 3}, check=False).stderr
+    assert "must be a multiple" in refusal
+
+
 def test_a_pod_that_knows_its_groups_is_never_root():
     spec, server = pod(deviceGroups=[993])
     assert spec["securityContext"]["runAsNonRoot"]

@@ -119,6 +119,19 @@ def test_the_charts_capabilities_are_enough(root):
     assert owners(root, "data/hub/old") == {SERVER}
 
 
+def test_tune_keeps_its_results_on_the_volume(root):
+    files(root, "data/.cache/redshard/tuning.json")
+    said = enter(root, "tune", "a/b")
+    assert (said["words"], said["home"], said["gpu"]) == ("launch tune a/b", "/data", "open")
+    assert owners(root, "data/.cache/redshard/tuning.json") == {SERVER}
+
+
+def test_torchrun_is_not_root_either(root):
+    (root / "opt/redshard").rename(root / "opt/torchrun")
+    said = enter(root, "torchrun", "--nnodes=2")
+    assert (said["words"], said["Uid"], said["gpu"]) == ("--nnodes=2", {SERVER}, "open")
+
+
 def test_another_user_is_left_as_it_is(root):
     said = enter(root, "a/b", engine=[f"--reuid={OWNER}", f"--groups={RENDER}"])
     assert (said["Uid"], said["gpu"], said["home"]) == ({OWNER}, "open", "/root")

@@ -42,6 +42,15 @@ spec:
             - {{ .Values.model | quote }}
             - --json-output
             - --shutdown-timeout={{ .Values.drainSeconds }}
+            {{- $groups := mul .Values.dataParallel .Values.pipelineParallel }}
+            {{- if mod .Values.gpus $groups }}
+            {{- fail "gpus must be a multiple of dataParallel times pipelineParallel" }}
+            {{- end }}
+            {{- if gt (max .Values.gpus $groups) 1 }}
+            - --tensor-parallel-size={{ max 1 (div .Values.gpus $groups) }}
+            - --pipeline-parallel-size={{ .Values.pipelineParallel }}
+            - --data-parallel-size={{ .Values.dataParallel }}
+            {{- end }}
             {{- range .Values.args }}
             - {{ kindIs "string" . | ternary . (toJson .) | quote }}
             {{- end }}
