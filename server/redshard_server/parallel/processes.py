@@ -9,6 +9,8 @@ import sys
 from collections.abc import Sequence
 
 FOLLOWER_MODULE = "redshard_server.parallel.follower"
+ENGINE_VARIABLES = {"HSA_NO_SCRATCH_RECLAIM": "1"}
+"""RCCL can refuse to start without this, and ROCm reads it before the sharding is known."""
 _SET_PDEATHSIG, _SET_CHILD_SUBREAPER = 1, 36
 
 
@@ -27,8 +29,7 @@ def spawn(
         stdin=subprocess.DEVNULL,
         pass_fds=[connection.fileno(), *also],
         start_new_session=own_session,
-        # RCCL can refuse to start without this, and ROCm reads it before the sharding is known.
-        env={"HSA_NO_SCRATCH_RECLAIM": "1", **os.environ, **variables},
+        env={**ENGINE_VARIABLES, **os.environ, **variables},
     )
 
 

@@ -17,7 +17,7 @@ from redshard_server.parallel.topology import ordered_gpus
 from redshard_server.parallel.torchrun import Job
 from redshard_server.worker.startup import Post, start_worker
 
-_NCCL_VARIABLES = {
+NCCL_VARIABLES = {
     # This leaves out torch's watchdog, whose polling of events aborts a graph's capture on ROCm.
     # Our channels do its job, and a collective on the current stream still does not wait.
     "TORCH_NCCL_BLOCKING_WAIT": "1",
@@ -36,7 +36,7 @@ class Rank:
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             if interface and not (job and name in os.environ):
                 os.environ[name] = interface
-        os.environ.update(_NCCL_VARIABLES)
+        os.environ.update(NCCL_VARIABLES)
         self._store = job.store(seat.store) if job else dist.FileStore(seat.store, -1)  # type: ignore[attr-defined]
         self._store.set_timeout(dist.default_pg_timeout)  # ranks can load minutes apart
         self._rounds = itertools.count()
