@@ -1,7 +1,10 @@
 """The device checks, given things that are wrong."""
 
+import os
 import sys
 from contextlib import nullcontext
+from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -31,8 +34,7 @@ def test_flash_attn_is_compared_where_it_is_installed(flash_attn, monkeypatch): 
     assert kernels.check_flash(GPU, "float16").status == "skipped"
 
 
-@pytest.mark.parametrize(("replays", "status"), [(True, "ok"), (False, "error")])
-def test_a_graph_that_replays_nothing_is_an_error(monkeypatch, replays, status):
+def mock_graphs(replays):
     class Graphs:
         capturing, captured = nullcontext, False
 
@@ -41,8 +43,21 @@ def test_a_graph_that_replays_nothing_is_an_error(monkeypatch, replays, status):
                 function()
             self.captured = True
 
-    monkeypatch.setattr(kernels, "Graphs", Graphs)
+    return Graphs
+
+
+@pytest.mark.parametrize(("replays", "status"), [(True, "ok"), (False, "error")])
+def test_a_graph_that_replays_nothing_is_an_error(monkeypatch, replays, status):
+    monkeypatch.setattr(kernels, "Graphs", mock_graphs(replays))
     assert kernels.check_graphs(GPU, "float16").status == status
+
+
+@pytest.fixture
+def lone_rank(tmp_path):
+    with patch.dict(os.environ):
+        yield partial(collectives._rank, 0, 1, "gloo", f"file://{tmp_path}/store")
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 @pytest.mark.parametrize(
@@ -50,15 +65,33 @@ def test_a_graph_that_replays_nothing_is_an_error(monkeypatch, replays, status):
     [
         ("all_reduce", lambda total: total[-1].add_(1), "wrong sum"),
         ("all_gather", lambda parts, _: parts[0].fill_(torch.nan), "wrong parts"),
+        ("broadcast", lambda copy, _: copy.zero_(), "wrong copy"),
     ],
 )
-def test_a_wrong_collective_raises(monkeypatch, tmp_path, name, fault, message):
+def test_a_wrong_collective_raises(monkeypatch, lone_rank, name, fault, message):
     monkeypatch.setattr(dist, name, fault)
-    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-        monkeypatch.setenv(variable, "lo")
     with pytest.raises(ValueError, match=message):
-        collectives._rank(0, 1, "gloo", f"file://{tmp_path}/store")
-    dist.destroy_process_group()
+        lone_rank(collectives._plain)
+
+
+@pytest.mark.parametrize("replays", [True, False])
+def test_a_captured_collective_has_to_replay(monkeypatch, lone_rank, replays):
+    monkeypatch.setattr(collectives, "Graphs", mock_graphs(replays))
+    with nullcontext() if replays else pytest.raises(ValueError, match="wrong sum"):
+        lone_rank(collectives._captured)
+
+
+def test_an_unmeasured_gpu_needs_a_cache_that_can_be_written(monkeypatch, tmp_path):
+    from redshard_server.doctor import tuning
+
+    def status(architecture, auto_tune=True):
+        return tuning.check_tuning(Gpu("", architecture, 0, 0), auto_tune).status
+
+    monkeypatch.setattr(tuning, "identity", lambda _: {})
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert status("gfx90a") == "ok"
+    (tmp_path / "redshard").touch()
+    assert [status("gfx90a"), status("gfx90a", False), status("sm_90")] == ["error", "ok", "ok"]
 
 
 @pytest.mark.parametrize(

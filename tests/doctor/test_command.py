@@ -53,6 +53,20 @@ def test_every_check_that_the_cpu_can_run(tmp_path):
     assert short["tokens_per_s"] > full["tokens_per_s"]
 
 
+def test_the_plan_of_a_sharded_model(tmp_path):
+    (model := random_model("llama")).save_pretrained(tmp_path)
+    sizes = {"tensor_parallel_size": 2, "kv_cache_tokens": 1024}
+    bandwidth = Finding("", "ok", "", figures={"copy_gb_per_s": 1})
+    with closing(Sandbox(300)) as sandbox:
+        arguments = Settings(model="test", device="cpu", **sizes), tmp_path, bandwidth
+        plan, _, full = sandbox.call("redshard_server.doctor.model:check_model", *arguments)
+    assert plan.summary.startswith("with --tensor-parallel-size 2, each of 2 ranks has")
+    matrices = sum(weight.nbytes for weight in model.parameters() if weight.dim() == 2)
+    assert plan.figures["weight_bytes"] == pytest.approx(matrices / 2, rel=0.01)
+    read = matrices - model.model.embed_tokens.weight.nbytes + 512 * 512
+    assert full.figures["tokens_per_s"] == pytest.approx(2e9 / read)
+
+
 def test_a_torch_that_crashes_is_reported_and_the_report_names_no_one(tmp_path):
     private = ["someone", "a-long-password", "short", socket.gethostname(), str(tmp_path)]
     said = f"cannot load {tmp_path}/lib/libhip.so: {' '.join(private[:-1])}"

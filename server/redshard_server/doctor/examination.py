@@ -14,7 +14,10 @@ from redshard_server.doctor.host import host_findings
 from redshard_server.doctor.isolation import Failure, Hang, Sandbox
 from redshard_server.hub import resolve
 
-KERNELS = ("inputs", "norm", "activation", "products", "rope", "attention", "sampling", "scoring")
+KERNELS = (
+    "inputs", "norm", "activation", "products", "quantised", "experts", "adapters", "rope",
+    "attention", "delta", "sampling", "scoring",
+)  # fmt: skip
 _PACKAGES = ("redshard", "triton", "triton-rocm", "pytorch-triton-rocm", "flash-attn")
 _MOST_HANGS = 2
 """One may be a kernel's fault. A device that is stuck would make each later check wait in vain."""
@@ -27,6 +30,8 @@ _IF_IT_FAILS: dict[str, tuple[Status, str]] = {
     "flash-attn": ("warning", f"Serve with --attention-backend triton. {_SEND}"),
     "graphs": ("error", f"Serve with --enforce-eager. {_SEND}"),
     "collectives": ("warning", "One GPU needs none. Run with NCCL_DEBUG=WARN to learn more."),
+    "tuning": ("warning", "Set XDG_CACHE_HOME to a folder that this user may write."),
+    "shard graphs": ("warning", f"Serve a sharded model with --enforce-eager. {_SEND}"),
     "model": ("error", "`redshard serve` starts the same way, and takes the same flags."),
 }
 
@@ -64,11 +69,18 @@ class Examination:
             yield Finding("device checks", "skipped", "the rest need torch to work on the device")
             return
         yield from self._kernels(gpu, self.system, self.torch)
-        if len(gpus) == 1:
-            yield Finding("collectives", "skipped", "there is one GPU")
-        else:
-            yield from self._check("collectives", "collectives:check_collectives", len(gpus))
+        if gpu:
+            yield from self._check("tuning", "tuning:check_tuning", gpu, self._settings.auto_tune)
+        yield from self._collectives(len(gpus))
         yield from self._model(bandwidth)
+
+    def _collectives(self, gpus: int) -> Iterator[Finding]:
+        if gpus == 1:
+            yield Finding("collectives", "skipped", "there is one GPU")
+            return
+        plain = yield from self._check("collectives", "collectives:check_collectives", gpus)
+        if plain and gpus and not self._settings.enforce_eager:
+            yield from self._check("shard graphs", "collectives:check_captured_collectives", gpus)
 
     def _kernels(self, gpu: Gpu | None, system: System, torch: Torch) -> Iterator[Finding]:
         asked, dtypes = self._settings.dtype, list[str]()

@@ -10,17 +10,28 @@ from redshard_kernels.attention.check import TOLERANCE, attention_error
 from redshard_kernels.attention.flash import FlashAttention
 from redshard_kernels.attention.select import choose_flash
 from redshard_kernels.check import Comparison
+from redshard_kernels.check_lora import lora_error
+from redshard_kernels.check_quantised import QuantisedComparison
+from redshard_kernels.delta.check import delta_error
 from redshard_kernels.gpu.attention import TritonAttention
 from redshard_kernels.gpu.launcher import Launcher
+from redshard_kernels.gpu.lora import TritonLora
 from redshard_kernels.gpu.ops import TritonOps
 from redshard_kernels.linear import Linear
-from redshard_kernels.tuning import Tuning, tuning_for
+from redshard_kernels.quantised import Scheme
+from redshard_kernels.tuning import RUNGS, Tuning, tuning_for
 from redshard_kernels.types import Heads, Norm
 from redshard_server.doctor.facts import Finding, Gpu
 from redshard_server.worker.graphs import Graphs
 
 _HEADS = Heads(8, 2, 128)
 _WINDOWS = (0, 50)
+_SCHEMES = (
+    Scheme("int4", 128, torch.float16, torch.uint8),
+    Scheme("int8", 0, torch.float32),
+    Scheme("fp4", 32, torch.uint8),
+    Scheme("fp8", 128, torch.float32),
+)
 
 
 class _Bench:
@@ -29,10 +40,25 @@ class _Bench:
     def __init__(self, gpu: Gpu | None, dtype: str) -> None:
         self.device, self.dtype = torch.device("cuda" if gpu else "cpu"), getattr(torch, dtype)
         self.tuning = tuning_for(gpu.architecture if gpu else "gfx90a")
-        self.processors = gpu.processors if gpu else 8
+        self.processors, self.launcher = gpu.processors if gpu else 8, Launcher()
+
+    def ops(self, tuning: Tuning | None = None) -> TritonOps:
+        return TritonOps(tuning or self.tuning, self.launcher)
 
     def compare(self, tuning: Tuning | None = None) -> Comparison:
-        return Comparison(TritonOps(tuning or self.tuning, Launcher()), self.dtype, self.device)
+        return Comparison(self.ops(tuning), self.dtype, self.device)
+
+    def quantised_error(self) -> float:
+        """For one token, for a few, and for so many that the weights are expanded."""
+        comparisons = (
+            QuantisedComparison(self.ops(), self.dtype, self.device, scheme) for scheme in _SCHEMES
+        )
+        return max(c.product_error(count) for c in comparisons for count in (1, 13, RUNGS[-1] + 1))
+
+    def experts_error(self) -> float:
+        """These counts reach every tile."""
+        mxfp4 = QuantisedComparison(self.ops(), self.dtype, self.device, _SCHEMES[2])
+        return max(c.experts_error(n) for c in (self.compare(), mxfp4) for n in (1, 2, 21, 90))
 
     def products(self) -> Iterator[tuple[Comparison, int]]:
         """The vendor's library, then each of our launch configurations, with a count of tokens."""
@@ -42,11 +68,11 @@ class _Bench:
             yield self.compare(only), max(1, product.tokens - 3)
 
     def attention(self) -> TritonAttention:
-        how = (self.tuning, self.processors, Launcher(), self.device)
+        how = (self.tuning, self.processors, self.launcher, self.device)
         return TritonAttention(_HEADS, self.dtype, 16, *how)
 
-    def attention_error(self, backend: Attention, windows: tuple[int, ...] = _WINDOWS) -> float:
-        return max(attention_error(backend, _HEADS, self.dtype, self.device, w) for w in windows)
+    def attention_error(self, backend: Attention, window: int, plain: bool = True) -> float:
+        return attention_error(backend, _HEADS, self.dtype, self.device, window, plain=plain)
 
 
 _ERRORS: dict[str, Callable[[_Bench], float]] = {
@@ -54,17 +80,29 @@ _ERRORS: dict[str, Callable[[_Bench], float]] = {
     "norm": lambda bench: bench.compare().norm_error(),
     "activation": lambda bench: bench.compare().activation_error(),
     "products": lambda bench: max(c.product_error(count) for c, count in bench.products()),
+    "quantised": _Bench.quantised_error,
+    "experts": _Bench.experts_error,
+    "adapters": lambda bench: max(
+        lora_error(TritonLora(bench.ops()), bench.dtype, bench.device, count) for count in (1, 100)
+    ),
     "rope": lambda bench: max(
         c.qkv_error(count, norms) for c, count in bench.products() for norms in (False, True)
     ),
-    "attention": lambda bench: bench.attention_error(bench.attention()),
+    "attention": lambda bench: max(
+        bench.attention_error(bench.attention(), window, plain=not window) for window in _WINDOWS
+    ),
+    "delta": lambda bench: delta_error(bench.ops(), bench.dtype, bench.device),
     "sampling": lambda bench: bench.compare().sampling_error(),
     "scoring": lambda bench: bench.compare().scoring_error(),
 }
 
 
 def check_kernel(name: str, gpu: Gpu | None, dtype: str) -> Finding:
-    return _judge(name, _ERRORS[name](_Bench(gpu, dtype)), dtype, "its twin")
+    bench = _Bench(gpu, dtype)
+    if gpu:
+        with bench.launcher.compile_only():  # on all cores
+            _ERRORS[name](bench)
+    return _judge(name, _ERRORS[name](bench), dtype, "its twin")
 
 
 def check_flash(gpu: Gpu | None, dtype: str) -> Finding:
@@ -74,14 +112,14 @@ def check_flash(gpu: Gpu | None, dtype: str) -> Finding:
         return Finding("", "skipped", f"{reason}, so our kernel serves prompts")
     windows = choose_flash("auto", True, _HEADS, bench.dtype, windows=True).varlen
     backend = FlashAttention(_HEADS, varlen, bench.attention(), 4096)
-    error = bench.attention_error(backend, _WINDOWS if windows else (0,))
+    error = max(bench.attention_error(backend, window) for window in (_WINDOWS if windows else [0]))
     return _judge("flash", error, dtype, "its twin")
 
 
 def check_graphs(gpu: Gpu | None, dtype: str) -> Finding:
     """A kernel of ours and the vendor's product, replayed on input that the capture never saw."""
     bench, graphs = _Bench(gpu, dtype), Graphs()
-    ops = TritonOps(replace(bench.tuning, products=()), Launcher())
+    ops = bench.ops(replace(bench.tuning, products=()))
     x, weight, out = torch.randn(3, 256, 256, device=bench.device).to(bench.dtype)
 
     def step() -> None:

@@ -45,7 +45,7 @@ def read_system(root: Path = Path("/"), environ: Mapping[str, str] = os.environ)
         numa_balancing=_read(root / "proc/sys/kernel/numa_balancing") == "1",
         compiler=any(shutil.which(name, path=environ.get("PATH")) for name in compilers),
         python_headers=os.path.exists(Path(sysconfig.get_path("include"), "Python.h")),
-        kernel_cache_writable=_can_create(Path(os.path.expanduser(cache)).absolute()),
+        kernel_cache_writable=can_create(Path(os.path.expanduser(cache)).absolute()),
     )
 
 
@@ -97,6 +97,6 @@ def _node(path: Path) -> Node | None:
     return Node(path.stat().st_gid, None)
 
 
-def _can_create(folder: Path) -> bool:
+def can_create(folder: Path) -> bool:
     nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
     return nearest.is_dir() and os.access(nearest, os.W_OK)
