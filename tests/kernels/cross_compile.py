@@ -6,6 +6,7 @@ python -m tests.kernels.cross_compile gfx90a llama-8b:bfloat16 smollm:float32 gp
 import json
 import re
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -13,10 +14,14 @@ import triton
 from torch.overrides import TorchFunctionMode
 from triton.backends.compiler import GPUTarget
 
+from redshard_kernels.delta.types import DeltaShape
+from redshard_kernels.experts import Mixture
 from redshard_kernels.gpu.attention import TritonAttention
 from redshard_kernels.gpu.launcher import Launcher
+from redshard_kernels.gpu.lora import TritonLora
 from redshard_kernels.gpu.ops import TritonOps
 from redshard_kernels.linear import Linear
+from redshard_kernels.lora import CUTS, Bank, Tiles
 from redshard_kernels.quantised import Quantised, Scheme
 from redshard_kernels.tuning import tuning_for
 from redshard_kernels.types import Heads, Norm
@@ -26,6 +31,7 @@ from redshard_server.models.place import Place
 from redshard_server.models.weights import Weights
 from redshard_server.worker.shard import ShardWorker
 
+CPU = torch.device("cpu")
 TARGETS = {
     "gfx90a": GPUTarget("hip", "gfx90a", 64),
     "gfx942": GPUTarget("hip", "gfx942", 64),
@@ -43,10 +49,11 @@ SHAPES = {
     "smollm": {"vocab": 49152, "hidden": 960, "mlp": 2560, "heads": Heads(15, 5, 64)},
     "qwen": {
         "vocab": 151936, "hidden": 3584, "mlp": 18944, "heads": Heads(28, 4, 128),
-        "qkv_bias": True, "head_norms": True, "windows": (1024,),
+        "qkv_bias": True, "head_norms": True, "cap": 30.0, "sinks": True, "windows": (0, 1024),
+        "kinds": ("linear_attention", "sliding_attention"),
+        "delta": DeltaShape(16, 32, 128, 128, 4),
     },
 }  # fmt: skip
-
 LAYOUTS = {
     "gptq": Scheme("int4", 128, torch.float16, torch.uint8),
     "q4_k": Scheme("int4", 32, torch.float32, torch.float32),
@@ -66,29 +73,60 @@ class NoVendorProducts(TorchFunctionMode):
         return args[0] if function is torch.Tensor.addmm_ else function(*args, **kwargs or {})
 
 
-def compile_products(architecture, layout, dtype):
-    """One quantised matrix, with every kind of launch that the table has for it."""
-    tuning, launcher = tuning_for(architecture), Launcher()
-    ops, width = TritonOps(tuning, launcher), 4096
-    order = torch.arange(width, dtype=torch.int32) if layout == "gptq" else None
-    linear = Linear(Quantised.empty(LAYOUTS[layout], width, width, torch.device("cpu"), order))
-    norm = Norm(torch.empty(width, dtype=dtype), 1e-5)
-    with launcher.compile_only() as kernels, NoVendorProducts():
-        for tokens in tuning.distinct_sizes:
-            ops.project_gated(torch.empty(tokens, width, dtype=dtype), norm, linear)
-    return kernels
+def blank(rows, columns, dtype, scheme=None, order=None):
+    if scheme:
+        return Quantised.empty(scheme, rows, columns, CPU, order)
+    return torch.empty(rows, columns, dtype=dtype)
 
 
-def compile_model(architecture, shape, dtype):
-    config, cpu = ModelConfig(**COMMON | SHAPES[shape]), torch.device("cpu")
-    tuning, launcher = tuning_for(architecture), Launcher()
-    model = Llama(config, Weights({}, dtype, cpu), TritonOps(tuning, launcher), Place())
-    attention = TritonAttention(config.heads, dtype, 128, tuning, 104, launcher, cpu)
+def launch_model(shape, ops, dtype):
+    config, tuning = ModelConfig(**COMMON | SHAPES[shape]), ops.products.tuning
+    model = Llama(config, Weights({}, dtype, CPU), ops, Place())
+    attention = TritonAttention(config.heads, dtype, 128, tuning, 104, ops.launch, CPU)
     worker = ShardWorker(model, attention, 128, 128, config.vocab)
     worker.allocate_cache(2**32 // worker.page_bytes)  # past 2 GiB, AMD gets other instructions
-    with launcher.compile_only() as kernels, NoVendorProducts():
-        worker.rehearse(tuning.distinct_sizes, tuning.distinct_sizes)
-    return kernels
+    worker.rehearse(tuning.distinct_sizes, tuning.distinct_sizes)
+
+
+def launch_products(layout, ops, dtype, width=4096):
+    """One quantised matrix, in every way that the table has for it."""
+    order = torch.arange(width, dtype=torch.int32) if layout == "gptq" else None
+    linear = Linear(blank(width, width, dtype, LAYOUTS[layout], order))
+    for tokens in ops.products.tuning.distinct_sizes:
+        x = blank(tokens, width, dtype)
+        ops.project_gated(x, Norm(x[0], 1e-5), linear)
+
+
+def launch_experts(scheme, ops, dtype, width=2880):
+    """A mixture as wide as gpt-oss's, with every tile that the table has for it."""
+
+    def linear(rows, scheme):
+        return Linear(blank(rows, width, dtype, scheme), torch.empty(rows, dtype=dtype))
+
+    stacked = linear(32 * 2 * width, scheme), linear(32 * width, scheme)
+    mixture = Mixture(linear(32, None), *stacked, 4, True, "clamped")
+    for tokens in (1, 2, 256, 2048):
+        x = blank(tokens, width, dtype)
+        ops.experts.add(*ops.experts.gated(x, Norm(x[0], 1e-5), mixture), mixture, x)
+
+
+def launch_adapters(ops, dtype, hidden=3584, mlp=18944):
+    empty = partial(torch.empty, dtype=dtype)
+    bank = Bank(empty(2, 2, 32, hidden), empty(2, 32, 2 * mlp), (mlp, mlp))
+    for tokens in [1, *(cut.tokens + 1 for cut in CUTS[:-1])]:
+        tiles = Tiles(empty(1, 1, dtype=torch.int32))
+        operands = empty(tokens, hidden), bank, tiles, empty(tokens, 2 * mlp)
+        TritonLora(ops).add(*operands)
+        TritonLora(ops).gated(*operands, "silu")
+
+
+CASES = {
+    **{shape: partial(launch_model, shape) for shape in SHAPES},
+    **{layout: partial(launch_products, layout) for layout in LAYOUTS},
+    "experts": partial(launch_experts, None),
+    "mxfp4-experts": partial(launch_experts, LAYOUTS["mxfp4"]),
+    "adapters": launch_adapters,
+}
 
 
 def main(architecture, *models):
@@ -100,9 +138,11 @@ def main(architecture, *models):
         )
     )
     for model in models:
-        shape, dtype = model.split(":")
-        compile_all = compile_products if shape in LAYOUTS else compile_model
-        for kernel in compile_all(architecture, shape, getattr(torch, dtype)):
+        case, dtype = model.split(":")
+        ops = TritonOps(tuning_for(architecture), Launcher())
+        with ops.launch.compile_only() as kernels, NoVendorProducts():
+            CASES[case](ops, getattr(torch, dtype))
+        for kernel in kernels:
             usage = dict(re.findall(r"\.(vgpr_\w+): +(\d+)", kernel.asm.get("amdgcn", "")))
             row = {"model": model, "kernel": kernel.name, "lds": kernel.metadata.shared}
             print(json.dumps(row | {key: int(value) for key, value in usage.items()}))

@@ -13,7 +13,8 @@ from redshard_kernels import gpu
 pytest.importorskip("triton")
 
 HALF_PRECISION = ["llama-8b:bfloat16", "qwen:float16", "gptq:bfloat16"]
-OTHER_LAYOUTS = ["q5_k+q6_k:float16", "fp8:bfloat16", "mxfp4:bfloat16"]
+HALF_PRECISION += ["mxfp4-experts:bfloat16", "adapters:float16"]
+OTHER_LAYOUTS = ["q5_k+q6_k:float16", "fp8:bfloat16", "experts:float16"]
 
 
 def launched_kernels():
