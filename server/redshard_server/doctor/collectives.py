@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.multiprocessing.spawn import spawn
 
 from redshard_server.doctor.facts import Finding
-from redshard_server.parallel.rank import _NCCL_VARIABLES
+from redshard_server.parallel.rank import NCCL_VARIABLES
 from redshard_server.worker.graphs import Graphs
 
 _SIZES = (1, 1 << 22)
@@ -37,7 +37,7 @@ def _on_every_rank(check: Callable[[torch.device], None], gpus: int) -> str:
 def _rank(
     rank: int, ranks: int, backend: str, store: str, check: Callable[[torch.device], None]
 ) -> None:
-    os.environ.update(_NCCL_VARIABLES, GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    os.environ.update(NCCL_VARIABLES, GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     device = torch.device("cpu")
     if backend == "nccl":
         torch.cuda.set_device(device := torch.device("cuda", rank))

@@ -13,6 +13,7 @@ from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 from redshard_router.settings import StartupError
+from redshard_server.parallel.processes import ENGINE_VARIABLES
 
 _EXIT_SECONDS = 5
 _LAST_WORDS = 600
@@ -60,6 +61,7 @@ class _Child:
                 stderr=self._output,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
+                env={**ENGINE_VARIABLES, **os.environ},
             )
             theirs.close()
             self._files = stack.pop_all()
