@@ -29,7 +29,6 @@ KINDS = [
     {"ignore_eos": True},
     SEEDED | {"frequency_penalty": 1, "repetition_penalty": 1.3, "n": 2},
     SEEDED | {"echo": True, "logprobs": 1},
-    SEEDED | {"logit_bias": {"9": 100}, "stop_token_ids": [9], "min_tokens": 70},
     {"guided_regex": "([a-c]{3}[0-9]-){20}", "temperature": 1, "seed": 1},
     {"guided_regex": "[ab]{400}", "stop": "abbabaa", "temperature": 2, "seed": 2},
 ]
@@ -61,10 +60,10 @@ def all_ready(server):
     return all(up for name, up in server.metrics().items() if name.startswith("replica_ready"))
 
 
-def disturb(server, rng, turn):
+def disturb(server, turn, after_tokens):
     """Returns the seconds from the fault to readiness."""
     before, freeze = server.metrics(), turn % 3 == 2
-    tokens = before["generation_tokens_total"] + rng.randint(1, 1500)
+    tokens = before["generation_tokens_total"] + after_tokens
     wait_for(lambda: server.metrics()["generation_tokens_total"] >= tokens, 300)
     victim, start = workers(server)[turn % len(workers(server))], time.monotonic()
     victim.suspend() if freeze else victim.kill()
@@ -76,13 +75,16 @@ def disturb(server, rng, turn):
     return time.monotonic() - start
 
 
-def run(folder, faults, *flags, seed=0, lengths=(9, 150)):
+def run(folder, faults, *flags, seed=0, tokens=120, lengths=(9, 150)):
     rng, done = random.Random(seed), threading.Event()
     random_model("llama").save_pretrained(write_sentencepiece(folder))
-    common = {"max_tokens": 120, "temperature": 0, "return_token_ids": True}
+    common = {"max_tokens": tokens, "temperature": 0, "return_token_ids": True}
+    held_off = {"logit_bias": {"9": 100}, "stop_token_ids": [9], "min_tokens": tokens * 2 // 3}
+    kinds = [*KINDS, SEEDED | held_off]
     bodies = [
-        common | k | {"prompt": rng.choices(range(VOCAB), k=n)} for n in lengths for k in KINDS
+        common | k | {"prompt": rng.choices(range(VOCAB), k=n)} for n in lengths for k in kinds
     ]
+    gaps = [rng.randint(1, len(bodies) * tokens) for _ in range(faults)]
     with (
         RealServer(folder, folder, *FLAGS, "--engine-timeout=5", *flags) as server,
         ThreadPoolExecutor(len(bodies)) as threads,
@@ -101,7 +103,7 @@ def run(folder, faults, *flags, seed=0, lengths=(9, 150)):
 
         clients = threads.map(client, bodies, expected)
         try:
-            seconds = [disturb(server, rng, turn) for turn in range(faults)]
+            seconds = [disturb(server, *pair) for pair in enumerate(gaps)]
         finally:
             done.set()
         replies = sum(clients)
@@ -112,9 +114,10 @@ def run(folder, faults, *flags, seed=0, lengths=(9, 150)):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--faults", type=int, default=100)
+    parser.add_argument("--tokens", type=int, default=120, help="the longest reply")
     parser.add_argument("--seed", type=int, default=0)
     args, flags = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as temporary:
-        print(run(Path(temporary), args.faults, *flags, seed=args.seed))
+        print(run(Path(temporary), args.faults, *flags, seed=args.seed, tokens=args.tokens))

@@ -11,7 +11,7 @@ def test_replies_are_unchanged_by_kills_and_freezes(tmp_path):
 
 
 def test_replies_are_unchanged_by_the_death_of_a_rank(tmp_path):
-    result = chaos.run(tmp_path, 1, "--tensor-parallel-size=2", lengths=[9])
+    result = chaos.run(tmp_path, 1, "--tensor-parallel-size=2", tokens=10, lengths=[9])
     assert result["restarts"] >= 1 and result["replies"] >= 6
 
 

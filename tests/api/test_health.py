@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import httpx
 
+from redshard_router.api.adapters import Adapters
 from redshard_router.api.app import create_app
 from redshard_router.api.chats import ChatRenderer
 from redshard_router.api.engine_client import EngineClient
@@ -36,6 +37,7 @@ def test_without_an_engine_health_and_new_requests_get_503_and_gauges_read_zero(
             engine=engine,
             limits=await engine.ready(),
             metrics=metrics,
+            adapters=Adapters(start.settings, folder.joinpath),
         )
         transport = httpx.ASGITransport(create_app(service))
         async with httpx.AsyncClient(transport=transport, base_url="http://test") as http:
