@@ -158,7 +158,12 @@ def test_a_modules_tensors_may_lie_in_several_shards(tmp_path):
 
 @pytest.mark.parametrize(
     ("family", "writer"),
-    [("gpt-oss", writers.mxfp4), ("qwen3-moe", awq), ("mixtral", WRITERS["fp8-blocks-e8m0"])],
+    [
+        ("gpt-oss", writers.mxfp4),
+        ("qwen3-moe", awq),
+        ("mixtral", WRITERS["gptq-8-act-order"]),
+        ("mixtral", WRITERS["fp8-blocks-e8m0"]),
+    ],
 )
 def test_a_mixture_of_experts_stays_quantised(tmp_path, family, writer):
     model = small_model(family, intermediate_size=96)
