@@ -43,9 +43,13 @@ class EngineClient:
             await replica.supervisor.connect()
 
     async def ready(self) -> Ready:
-        """The limits within which any replica can take any request."""
+        """The limits within which any replica can take any request, and the size of all pools."""
         each = await asyncio.gather(*(replica.supervisor.ready() for replica in self._replicas))
-        limits = replace(each[0], max_model_len=min(own.max_model_len for own in each))
+        limits = replace(
+            each[0],
+            max_model_len=min(own.max_model_len for own in each),
+            kv_tokens=sum(own.kv_tokens for own in each),
+        )
         self._page_size = limits.page_size
         for replica, own in zip(self._replicas, each, strict=True):
             replica.metrics.kv_tokens = own.kv_tokens
