@@ -2,6 +2,7 @@
 
 import random
 from functools import cache
+from itertools import accumulate
 
 import pytest
 from llguidance import LLMatcher
@@ -42,7 +43,7 @@ def adapted(folder):
 
 
 MODELS = {
-    "llama": plain("llama", num_hidden_layers=3),
+    "llama": plain("llama", num_hidden_layers=5),
     "mixtral": plain("mixtral"),
     "gptq-act-order": lambda folder: gptq(folder, small_model(vocab_size=VOCAB), desc_act=True),
     "lora": adapted,
@@ -128,3 +129,17 @@ def test_only_filters_and_scores_gather_the_logits(team, unsharded, monkeypatch)
         engine.run([replace(request, prompt=[1], max_tokens=1)])
         seen.append(max(widths))
     assert seen == [1, 1, 1, 76, 76, 76, 1, 1]
+
+
+@pytest.mark.parametrize("team", [4], indirect=True)
+def test_a_pipeline_has_a_step_in_flight_for_each_stage(team, unsharded, monkeypatch):
+    engine, calls = ShardedEngine(team, Layout(1, 4), unsharded("llama")[0]), []
+    for name, change in (("forward", 1), ("result", -1)):
+        method = getattr(engine.worker, name)
+        monkeypatch.setattr(
+            engine.worker, name, lambda *plan, m=method, c=change: calls.append(c) or m(*plan)
+        )
+    requests = [Request(index, [index + 1], 12) for index in range(4)]
+    assert engine.run(requests) == ShardedEngine(None, None, unsharded("llama")[0]).run(requests)
+    in_flight = list(accumulate(calls))
+    assert set(in_flight[16:-16]) == {3, 4}
