@@ -28,14 +28,16 @@ REPOSITORIES = {
     "org/gated": SHARDED,
     "org/ggufs": {name: name for name in GGUFS},
     "org/gguf": {"config.json": "{}", "m-Q4_0.gguf": "0"},
+    "org/lora": {"adapter_config.json": "{}", "adapter_model.safetensors": "0"} | UNWANTED,
 }
 RESOLVE = """
 import os, sys
 from redshard_router.settings import Settings, StartupError
-from redshard_server.hub import resolve
+from redshard_server.hub import resolve, resolve_adapter
 try:
     options = {"download_dir": os.environ.get("FOLDER"), "trust_remote_code": "TRUST" in os.environ}
-    print(resolve(Settings(model=sys.argv[1], **options)))
+    settings = Settings(model=sys.argv[1], **options)
+    print(resolve_adapter(settings, sys.argv[1]) if "lora" in sys.argv[1] else resolve(settings))
 except StartupError as error:
     print(error)
 """
@@ -108,6 +110,11 @@ def test_only_what_is_read_is_downloaded_and_a_warm_cache_needs_no_network(hub, 
     assert set(os.listdir(folder)) == REPOSITORIES[model].keys() - UNWANTED.keys()
     unplug(hub)
     assert resolve(model) == folder
+
+
+def test_an_adapter_comes_alone_and_may_name_a_revision(resolve):
+    files = os.listdir(resolve("org/lora@v2"))
+    assert set(files) == REPOSITORIES["org/lora"].keys() - UNWANTED.keys()
 
 
 def test_a_warm_cache_answers_when_the_hub_is_silent(resolve):
