@@ -44,7 +44,7 @@ def open_model(folder: Path, settings: Settings) -> Checkpoint:
 
 def _open_gguf(path: Path, settings: Settings) -> Checkpoint:
     from redshard_server.models.gguf.config import config_json
-    from redshard_server.models.gguf.tensors import Gguf, map_tensors
+    from redshard_server.models.gguf.tensors import as_checkpoint, map_tensors
 
     metadata, entries = read_header(path)
     raw = config_json(metadata, mapped := map_tensors(path, entries))
@@ -52,8 +52,9 @@ def _open_gguf(path: Path, settings: Settings) -> Checkpoint:
     paired = metadata["general.architecture"] == "llama"
 
     def weights(dtype: torch.dtype, device: torch.device) -> Weights:
-        gguf = Gguf(mapped, config, paired)
-        return Weights(gguf.tensors, dtype, device, gguf, settings.quantize)
+        # Putting rows in order copies some, which a plan on the meta device does without.
+        tensors, format = as_checkpoint(mapped, config, paired and device.type != "meta")
+        return Weights(tensors, dtype, device, format, settings.quantize)
 
     return _native(config, weights)
 

@@ -68,19 +68,27 @@ def _map(path: Path, file: Tensor, name: str, entry: Entry) -> Mapped:
     return Mapped(kind, data.view(FLOATS.get(kind, torch.uint8)))
 
 
-class Gguf(Format):
-    def __init__(self, mapped: dict[str, Mapped], config: ModelConfig, paired: bool) -> None:
-        """If `paired`, the two numbers that RoPE turns together are neighbours in the file."""
-        self.tensors: dict[str, Tensor] = {}
-        self._coded: dict[str, tuple[Kind, Tensor]] = {}
-        for name, kind, data in _renamed(mapped, config):
-            order, size = torch.arange(len(data)), config.heads.size
-            if turned := paired and (".q_proj." in name or ".k_proj." in name):
-                order = order - order % size + order % (size // 2) * 2 + order % size // (size // 2)
-            if kind in DECODERS:
-                self._coded[name] = kind, order
-            self.tensors[name] = data[order] if turned and kind in FLOATS else data
-        self.schemes = list(dict.fromkeys(DECODERS[kind][0] for kind, _ in self._coded.values()))
+def as_checkpoint(
+    mapped: dict[str, Mapped], config: ModelConfig, paired: bool
+) -> tuple[dict[str, Tensor], Format]:
+    """If `paired`, the two numbers that RoPE turns together are neighbours in the file."""
+    tensors, coded = {}, {}
+    for name, kind, data in _renamed(mapped, config):
+        order = torch.arange(len(data))
+        if turned := paired and (".q_proj." in name or ".k_proj." in name):
+            size, half = config.heads.size, config.heads.size // 2
+            order = order // size * size + order % half * 2 + order % size // half
+        if kind in DECODERS:
+            coded[name] = kind, order
+        tensors[name] = data[order] if turned and kind in FLOATS else data
+    return tensors, _Blocks(coded)
+
+
+class _Blocks(Format):
+    def __init__(self, coded: dict[str, tuple[Kind, Tensor]]) -> None:
+        """For each quantised matrix, its type, and where in the file each of its rows is."""
+        self._coded = coded
+        self.schemes = list(dict.fromkeys(DECODERS[kind][0] for kind, _ in coded.values()))
 
     def matrix(self, stored: Stored, module: str, outputs: int, inputs: int) -> Coded | None:
         if (name := f"{module}.weight") not in self._coded:
