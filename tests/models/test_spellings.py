@@ -18,7 +18,7 @@ from redshard_server.models.rope import rope_table
 from tests.models.common import Engine, greedy, random_model
 from tests.models.test_hybrid import HYBRID
 
-PROMPT = list(range(100, 200))
+PROMPT, CPU = list(range(100, 200)), torch.device("cpu")
 SIZES = {
     "vocab_size": 300, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 12,
     "num_attention_heads": 8,
@@ -56,7 +56,7 @@ def test_a_terse_old_config_means_what_transformers_makes_of_it(name):
     ours, full = parse_config(TERSE[name], name), parse_config(theirs, name, spelled_out(theirs))
     for rope in ("rope", "local_rope"):
         if getattr(full, rope):
-            tables = (rope_table(getattr(c, rope), 64, 9000, "cpu") for c in (ours, full))
+            tables = (rope_table(getattr(c, rope), 64, 9000, CPU) for c in (ours, full))
             assert torch.equal(*tables)
     rest = {"rope": {}, "local_rope": None, "dtype": None}
     assert replace(ours, **rest) == replace(full, **rest)

@@ -116,6 +116,9 @@ def rope_table(rope: dict[str, Any], size: int, length: int, device: torch.devic
     parts = [(length, rope)]
     if switch := rope_switch(rope, length):
         parts = [(switch, rope), (length, _stretched(rope))]
+    if device.type == "meta":  # any arithmetic there imports torch's compiler, which takes a second
+        rows = sum(count for count, _ in parts)
+        return torch.empty(rows, 2 * len(_frequencies(rope, size)), device=device)
     angles = torch.cat([
         torch.arange(count, device=device).float()[:, None] * _frequencies(own, size).to(device)
         for count, own in parts
