@@ -8,6 +8,13 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} does not answer. It has stopped, or is still loading."
 
+      - alert: RedshardReplicaDown
+        expr: redshard_replica_ready == 0
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "Replica {{ $labels.replica }} of {{ $labels.instance }} is down. The log says why."
+
       - alert: RedshardEngineRestarted
         expr: increase(redshard_engine_restarts_total[15m]) > 0
         labels: {severity: warning}

@@ -7,6 +7,7 @@ tests:
   - interval: 15s
     input_series:
       - {series: 'up{job="redshard",instance="down"}', values: 0x80}
+      - {series: 'redshard_replica_ready{instance="halved",replica="1"}', values: 0x80}
       - {series: 'redshard_engine_restarts_total{instance="restarted"}', values: 0x60 1x20}
       - {series: 'redshard_requests_running{instance="stalled"}', values: 2x80}
       - {series: 'redshard_step_seconds_count{instance="stalled",kind="decode"}', values: 9x80}
@@ -20,6 +21,7 @@ tests:
       - {series: 'redshard_preemptions_total{instance="tight"}', values: 0+9x80}
 
       - {series: 'up{job="redshard",instance="well"}', values: 1x80}
+      - {series: 'redshard_replica_ready{instance="well",replica="0"}', values: 1x60 0x20}
       - {series: 'redshard_engine_restarts_total{instance="well"}', values: 1x80}
       - {series: 'redshard_requests_running{instance="well"}', values: 2x80}
       - {series: 'redshard_step_seconds_count{instance="well",kind="prefill"}', values: 9x80}
@@ -37,6 +39,7 @@ tests:
         eval_time: 19m
         exp_samples:
           - {labels: '{alertname="RedshardDown",instance="down"}', value: 1}
+          - {labels: '{alertname="RedshardReplicaDown",instance="halved"}', value: 1}
           - {labels: '{alertname="RedshardEngineRestarted",instance="restarted"}', value: 1}
           - {labels: '{alertname="RedshardStalled",instance="stalled"}', value: 1}
           - {labels: '{alertname="RedshardErrors",instance="failing"}', value: 1}
