@@ -52,7 +52,7 @@ def time_one_rank(settings: Settings, layout: Layout, cases: list[str]) -> None:
         patch.object(weights, "open_checkpoint", lambda *_, **__: {}),
         patch.multiple(weights.Weights, check=lambda *_, **__: None, fill=fill_randomly),
     ):
-        rank = Rank(Seat(0, 1, "cuda:0", "nccl", f"{folder}/store", 1), None, "lo")
+        rank = Rank(Seat(0, 1, "cuda:0", "nccl", f"{folder}/store", 1))
         place = Alone(0, layout.tensor, group=dist.new_group([0], backend="nccl"))
         start = Start(settings, settings.model, 2**30)
         worker, capacity, _ = start_worker(start, Post(rank.device, place))

@@ -12,7 +12,7 @@ from redshard_server.worker.graphs import Graphs
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_collectives_are_captured_and_replayed_and_never_hold_the_host(tmp_path):
-    Rank(Seat(0, 1, "cuda:0", "nccl", str(tmp_path / "store"), 1), None, "lo")
+    Rank(Seat(0, 1, "cuda:0", "nccl", str(tmp_path / "store"), 1))
     try:
         group, graphs = dist.new_group([0], backend="nccl"), Graphs()
         x, out = torch.ones(2, 4, 1024, device="cuda")

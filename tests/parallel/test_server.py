@@ -100,7 +100,9 @@ ASK = """
 import sys, urllib.request
 body, kind = sys.argv[1].encode(), {"content-type": "application/json"}
 request = urllib.request.Request("http://192.0.2.1:8000/v1/completions", body, kind)
-print(urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request).read().decode())
+for line in urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request):
+    if line.startswith(b"data: {"):
+        print(line[6:].decode(), end="", flush=True)
 """
 
 
@@ -115,20 +117,26 @@ def test_two_nodes_serve_one_model_and_survive_the_loss_of_a_rank(tiny, tmp_path
             agents.append(subprocess.Popen([*node, *torchrun, *where, *serve], stderr=output))
             stack.callback(agents[-1].kill)
 
-        def ask():
-            command = [*nodes[1], sys.executable, "-c", ASK, json.dumps(BODY)]
-            reply = json.loads(subprocess.check_output(command, timeout=300))
-            return reply["choices"][0]["token_ids"]
+        def stream(**changes):
+            body = json.dumps(BODY | {"stream": True} | changes)
+            command = [*nodes[1], sys.executable, "-c", ASK, body]
+            with subprocess.Popen(command, stdout=subprocess.PIPE) as client:
+                for line in client.stdout:
+                    yield from json.loads(line)["choices"][0]["token_ids"]
 
         wait_for(lambda: "Serving" in log.read_text() or agents[0].poll() is not None, 300)
         assert "with --pipeline-parallel-size 2" in log.read_text(), log.read_text()
-        assert ask() == expected
+        assert list(stream()) == expected
         (follower,) = descendants(agents[1], FOLLOWER_MODULE)
         follower.kill()
-        assert ask() == expected
+        assert list(stream()) == expected
         assert "Restarting the engine: rank 1 has exited" in log.read_text()
 
         everyone = descendants(agents[0]) + descendants(agents[1])
-        agents[0].terminate()
-        assert agents[1].wait(120) == 0
+        assert next(draining := stream(max_tokens=100)) == expected[0]
+        for agent in agents:
+            agent.terminate()
+        assert len(list(draining)) == 99
+        for agent in agents:
+            agent.wait(120)
         wait_for(lambda: not any(map(words, everyone)))

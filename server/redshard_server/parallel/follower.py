@@ -21,14 +21,16 @@ from redshard_server.parallel.messages import Load, Result, Seat, Step, StepMask
 from redshard_server.parallel.processes import die_with_parent
 from redshard_server.parallel.rank import Rank
 from redshard_server.parallel.stage import Stage
-from redshard_server.parallel.torchrun import find_job, interface_of
+from redshard_server.parallel.torchrun import find_job, outward_interface
 
 
 def _follow(connection: socket.socket, channel: Channel, folder: str | None = None) -> NoReturn:
     """Under torchrun, `folder` is this node's copy of the checkpoint."""
     seat, job = channel.receive(), find_job() if folder else None
     assert isinstance(seat, Seat)
-    rank = Rank(seat, job, interface_of([connection]) if job else "lo")
+    if job:
+        seat = replace(seat, interface=outward_interface([connection]) or seat.interface)
+    rank = Rank(seat, job)
     while True:
         match channel.receive():
             case Load(start, layout):

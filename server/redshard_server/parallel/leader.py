@@ -17,7 +17,7 @@ from redshard_server.parallel.messages import Layout, Load, Result, Seat, Step, 
 from redshard_server.parallel.processes import spawn_follower
 from redshard_server.parallel.rank import Rank
 from redshard_server.parallel.stage import Stage
-from redshard_server.parallel.torchrun import Job, interface_of
+from redshard_server.parallel.torchrun import Job, outward_interface
 
 _LOADING_SILENT_SECONDS = 300
 """Imports and drivers can hold the interpreter's lock for long."""
@@ -30,19 +30,20 @@ class Team:
         """One rank for each device. `lost` is told of a rank's end, and must end this process."""
         if job:
             connections, store, sharers = job.admit(), uuid.uuid4().hex, job.local_ranks
-            interface = interface_of(connections)
+            interface = outward_interface(connections) or ("lo" if job.one_node else None)
         else:
             connections, store = self._spawn(len(devices) - 1)
             sharers, interface = len(devices) * replicas, "lo"
         # NCCL refuses two ranks on one GPU.
         own_gpus = devices[0] != "cpu" and (job or len(set(devices)) == len(devices))
-        seat = Seat(0, len(devices), devices[0], "nccl" if own_gpus else "gloo", store, sharers)
+        backend = "nccl" if own_gpus else "gloo"
+        seat = Seat(0, len(devices), devices[0], backend, store, sharers, interface)
         self.channels: list[Channel] = []
         for rank, connection in enumerate(connections, 1):
             report = partial(lambda rank, what: lost(f"rank {rank} {what}"), rank)
             self.channels.append(channel := Channel(connection, report, _LOADING_SILENT_SECONDS))
             channel.send(frame(replace(seat, rank=rank, device=devices[rank])))
-        self._rank = Rank(seat, job, interface)
+        self._rank = Rank(seat, job)
 
     def load(self, start: Start, layout: Layout) -> tuple["ShardedWorker", Capacity, Ready]:
         if self._rank.seat.backend == "gloo":  # its collectives run on the host

@@ -37,6 +37,8 @@ class Seat(Struct, frozen=True, tag=True):
     """A file that all ranks hold open, or under torchrun a prefix in its store."""
     sharers: int
     """How many ranks, of all replicas, share a node's cores and memory."""
+    interface: str | None = "lo"
+    """For collectives, on rank 0's node."""
 
 
 class Load(Struct, frozen=True, tag=True):

@@ -34,9 +34,11 @@ def spawn(
 
 
 def spawn_follower(
-    connection: socket.socket, *words: str, also: Sequence[int] = ()
+    connection: socket.socket, *words: str, also: Sequence[int] = (), own_session: bool = False
 ) -> subprocess.Popen[bytes]:
-    return spawn(FOLLOWER_MODULE, connection, *words, also=also, TQDM_DISABLE="1")
+    return spawn(
+        FOLLOWER_MODULE, connection, *words, also=also, own_session=own_session, TQDM_DISABLE="1"
+    )
 
 
 def die_with_parent() -> None:

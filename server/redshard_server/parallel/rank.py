@@ -26,16 +26,16 @@ NCCL_VARIABLES = {
 
 
 class Rank:
-    def __init__(self, seat: Seat, job: Job | None, interface: str | None) -> None:
-        """Waits for all the others. Under torchrun, the user's choice of `interface` wins."""
+    def __init__(self, seat: Seat, job: Job | None = None) -> None:
+        """Waits for all the others. Under torchrun, the user's choice of interface wins."""
         self.seat, self.device = seat, torch.device(seat.device)
         if self.device.type == "cuda":
             if job:
                 self.device = torch.device("cuda", job.pick(ordered_gpus()))
             torch.cuda.set_device(self.device)
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            if interface and not (job and name in os.environ):
-                os.environ[name] = interface
+            if seat.interface and not (job and name in os.environ):
+                os.environ[name] = seat.interface
         os.environ.update(NCCL_VARIABLES)
         self._store = job.store(seat.store) if job else dist.FileStore(seat.store, -1)  # type: ignore[attr-defined]
         self._store.set_timeout(dist.default_pg_timeout)  # ranks can load minutes apart

@@ -7,7 +7,9 @@ their connections anew. The others only keep a follower running, so restarts wor
 import logging
 import os
 import select
+import signal
 import socket
+import threading
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -39,6 +41,10 @@ class Job:
     listener: socket.socket | None = None
     """For followers. Rank 0's engine inherits it."""
 
+    @property
+    def one_node(self) -> bool:
+        return self.ranks == self.local_ranks
+
     def store(self, prefix: str) -> "Store":
         from torch.distributed import PrefixStore  # type: ignore[attr-defined]
 
@@ -60,7 +66,7 @@ class Job:
 
     def listen(self) -> socket.socket:
         store, dual = self.store("api"), socket.has_dualstack_ipv6()
-        if self.ranks == self.local_ranks:
+        if self.one_node:
             self.listener = socket.create_server(("127.0.0.1", 0))
         else:
             family = socket.AF_INET6 if dual else socket.AF_INET
@@ -87,10 +93,15 @@ class Job:
         return [admitted[rank] for rank in sorted(admitted)]
 
     def follow(self, folder: Path) -> int:
-        """Gives each engine a follower, until the API process has gone."""
-        host = "127.0.0.1" if self.ranks == self.local_ranks else self.host
-        address = host, int(self.store("api").get("port"))
-        while True:
+        """Gives each engine a follower, until the API process has gone.
+
+        torchrun signals all ranks at once. This one sees its engine out, so that requests drain.
+        """
+        address = "127.0.0.1" if self.one_node else self.host, int(self.store("api").get("port"))
+        signalled = threading.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: signalled.set())
+        while not signalled.is_set():
             try:
                 connection = _prompt(socket.create_connection(address, timeout=60))
                 connection.sendall(_GREETING % self.rank)
@@ -99,7 +110,7 @@ class Job:
             except OSError as error:
                 log.error("Stopped: rank 0 cannot be reached: %s", error)
                 return 1
-            with connection, spawn_follower(connection, str(folder)) as follower:
+            with connection, spawn_follower(connection, str(folder), own_session=True) as follower:
                 hang_up = select.poll()
                 hang_up.register(connection, select.POLLRDHUP)
                 try:
@@ -107,6 +118,7 @@ class Job:
                         pass
                 finally:
                     follower.kill()
+        return 0
 
 
 def find_job() -> Job | None:
@@ -117,17 +129,15 @@ def find_job() -> Job | None:
     return Job(rank, ranks, local_rank, local_ranks, os.environ["MASTER_ADDR"], port)
 
 
-def interface_of(connections: list[socket.socket]) -> str | None:
-    """The interface that reaches the other nodes. gloo would go by the host's name instead."""
+def outward_interface(connections: list[socket.socket]) -> str | None:
+    """What these go through, if not loopback. gloo would go by the host's name, which may be."""
     import psutil  # every start of the API process imports this module
 
     used = {connection.getsockname()[0].removeprefix("::ffff:") for connection in connections}
-    names = [
-        name
-        for name, addresses in psutil.net_if_addrs().items()
-        if used & {address.address for address in addresses}
-    ]
-    return min(names, key=lambda name: name == "lo", default=None)
+    for name, addresses in psutil.net_if_addrs().items():
+        if name != "lo" and used & {address.address for address in addresses}:
+            return name
+    return None
 
 
 def _prompt(connection: socket.socket) -> socket.socket:
