@@ -15,11 +15,28 @@ from redshard_kernels.gpu import expert_products, routing
 from redshard_kernels.gpu.products import blocks, operands
 from redshard_kernels.linear import Linear
 from redshard_kernels.quantised import Quantised
-from redshard_kernels.tuning import Product
+from redshard_kernels.tuning import RUNGS, Product, Shape, Tuning
 from redshard_kernels.types import Gate, Norm
 
 if TYPE_CHECKING:
     from redshard_kernels.gpu.ops import TritonOps
+
+
+def expert_load(tokens: int, chosen: int, count: int) -> int:
+    """Half as many again as an expert's mean, since a second tile would read the weights again."""
+    return min(tokens, 2 + 3 * tokens * chosen // (2 * count))
+
+
+def expert_shape(stacked: Linear, count: int) -> Shape:
+    layout, outputs, inputs = stacked.shape
+    return Shape(f"{layout} experts", outputs // count, inputs)
+
+
+def expert_tile(tuning: Tuning, stacked: Linear, count: int, load: int, rows: int) -> Product:
+    rung = next((rung for rung in RUNGS if load <= rung), RUNGS[-1])
+    table = tuning.experts if isinstance(stacked.weight, Tensor) else tuning.quantised_experts
+    listed = next((how for how in table if load <= how.tokens and how.least <= rows), table[-1])
+    return tuning.measured.get((expert_shape(stacked, count), rung)) or listed
 
 
 class TritonExperts(TorchExperts):
@@ -56,7 +73,8 @@ class TritonExperts(TorchExperts):
                 residual, WIDTH=width, CHOSEN=mixture.chosen, BLOCK=1024,
             )  # fmt: skip
             return
-        how, (x, _) = self._tile(down, 1, width), self._ordered(gated, None, routes, down)
+        how = expert_tile(self.ops.products.tuning, down, mixture.total, 1, width)
+        x, _ = self._ordered(gated, None, routes, down)
         self.ops.launch(
             expert_products.add_experts, (cdiv(width, how.rows),), x, residual, routes.experts,
             routes.shares, down.bias, N=width, CHOSEN=mixture.chosen, BLOCK_N=how.rows,
@@ -75,9 +93,8 @@ class TritonExperts(TorchExperts):
     ) -> Tensor:
         (tokens, chosen), rows = routes.experts.shape, stacked.outputs // count
         visits, (x, norm) = tokens * chosen, self._ordered(x, norm, routes, stacked)
-        # Half as many again as the mean, since a second tile would read the weights again.
-        load = 1 if tokens == 1 else min(tokens, 2 + 3 * visits // (2 * count))
-        how = self._tile(stacked, load, rows * chosen)
+        load = expert_load(tokens, chosen, count)
+        how = expert_tile(self.ops.products.tuning, stacked, count, load, rows * chosen)
         tiles = min(visits, visits // how.tokens + count)
         out = x.new_empty(visits, rows // 2 if gate else rows)
         self.ops.launch(
@@ -89,11 +106,6 @@ class TritonExperts(TorchExperts):
             num_stages=how.stages,
         )  # fmt: skip
         return out
-
-    def _tile(self, stacked: Linear, load: int, rows: int) -> Product:
-        tuning = self.ops.products.tuning
-        table = tuning.experts if isinstance(stacked.weight, Tensor) else tuning.quantised_experts
-        return next((how for how in table if load <= how.tokens and how.least <= rows), table[-1])
 
     def _ordered(
         self, x: Tensor, norm: Norm | None, routes: Routes, linear: Linear
