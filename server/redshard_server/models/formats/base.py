@@ -111,5 +111,5 @@ def unpack(
     if bits == 4:
         values = torch.stack((values & 15, values >> 4), dim=1)
     if order:
-        values = values.view(-1, len(order))[:, order]
+        values = values.view(-1, len(order))[:, upload(torch.tensor(order), device)]
     return values.reshape(len(words), -1)[:, within]

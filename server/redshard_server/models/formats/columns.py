@@ -10,6 +10,7 @@ from torch import Tensor
 
 from redshard_kernels.quantised import LANES, Scheme
 from redshard_server.models.formats.base import Block, Coded
+from redshard_server.models.formats.stored import upload
 from redshard_server.models.place import Span
 
 _SIZES = [LANES << power for power in range(7)]
@@ -36,13 +37,13 @@ class Layout(NamedTuple):
         own, scheme, device = matrix.scheme, self.scheme, codes.device
         columns = torch.arange(inputs.size) if self.order is None else self.order
         leaders = columns[:: scheme.group or len(columns)]
-        groups = _groups(matrix, inputs)[leaders].to(device)
+        groups = upload(_groups(matrix, inputs)[leaders], device)
         scales, zeros = scales[:, groups], None if zeros is None else zeros[:, groups]
         if zeros is None and (scheme.zeros or self.order is not None):
             middle = 2 ** (own.bits - 1) if own.code.startswith("int") else 0
             zeros = torch.full_like(scales, middle, dtype=torch.uint8)
         if zeros is not None and self.order is not None:
-            order = self.order.to(device)
+            order = upload(self.order, device)
             padding = zeros.repeat_interleave(scheme.group, dim=1)
             codes = torch.where(order < 0, padding, codes[:, order])
         if zeros is not None and _floating(scheme) and not _floating(own):

@@ -14,7 +14,7 @@ from redshard_server.models.formats.rounding import quantise
 from redshard_server.models.formats.stored import upload
 from redshard_server.models.place import Span
 
-_PIECE_WEIGHTS = {"cuda": 1 << 23, "cpu": 1 << 19}
+_PIECE_WEIGHTS = {"cuda": 1 << 24, "cpu": 1 << 19}
 
 Source = Tensor | Coded
 
@@ -60,6 +60,8 @@ class Stack:
             target.rows(at, at + size).write(*block)
         else:
             target.rows(at, at + size).write(*quantise(self._values(source, rows), target.scheme))
+        if self.device.type == "cuda":  # or pinned copies could pile up on the host
+            torch.cuda.current_stream(self.device).synchronize()
         return target.nbytes * (at + size) // self.rows - target.nbytes * at // self.rows
 
     def _arranged(self, source: Coded, rows: slice, layout: Layout) -> Block:

@@ -117,7 +117,7 @@ def upload(part: Tensor, device: torch.device) -> Tensor:
     """Keeps the order of the strides, so that the device does any transposing."""
     if device.type == "cpu":
         return part
-    return torch.empty_like(part, pin_memory=True).copy_(part).to(device)
+    return torch.empty_like(part, pin_memory=True).copy_(part).to(device, non_blocking=True)
 
 
 def some(names: Iterable[str]) -> str:
