@@ -89,7 +89,7 @@ def row_sums(
                 w = codes.weight_tile(
                     weight, scales, zeros, n, step, dtype, K, CODE, GROUP, BLOCK_K, even
                 )
-                total = tl.dot(w, tl.trans(a), total, input_precision="ieee")
+                total = _await(tl.dot(w, tl.trans(a), total, input_precision="ieee"))
 
         if count == 1:
             total = tl.sum(total, axis=1)[None, :]
@@ -100,6 +100,15 @@ def row_sums(
         elif CODE != "dense":
             total = tl.trans(total)
     return total
+
+
+@triton.jit
+def _await(total: tl.tensor) -> tl.tensor:
+    """A use of a sum that costs nothing, and keeps its product from running into the next step.
+
+    On Hopper, Triton 3.6 would let that step overwrite weights which the product is still reading.
+    """
+    return tl.fma(total, 1.0, tl.full(total.shape, 1 << 31, tl.uint32).to(tl.float32, bitcast=True))
 
 
 @triton.jit
