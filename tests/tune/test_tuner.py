@@ -4,6 +4,7 @@ import logging
 import math
 from contextlib import nullcontext
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -18,8 +19,9 @@ from redshard_router.settings import Settings
 from redshard_server.models.load import open_model
 from redshard_server.models.place import Place
 from redshard_server.tune import attention, products, tuner
-from redshard_server.tune.calls import record
+from redshard_server.tune.calls import repeat
 from redshard_server.tune.products import ProductContest
+from redshard_server.tune.recording import record
 from redshard_server.tune.rig import Rig
 from redshard_server.tune.store import Store
 from redshard_server.worker.attention_setup import AttentionSetup
@@ -135,6 +137,15 @@ def test_a_cache_that_cannot_be_written_costs_one_line(machine, tmp_path, caplog
     assert ["cannot be saved" in warning for warning in warnings] == [True]
 
 
+def test_a_pass_that_fails_stops_the_command_but_not_a_server(machine, tmp_path, caplog):
+    machine.disconnect()
+    machine.patch.setattr(tuner, "free_tokens", Mock(side_effect=torch.OutOfMemoryError))
+    assert machine.start(tmp_path).tuning.free_tokens == MODEST.free_tokens
+    assert "OutOfMemoryError" in caplog.text
+    with pytest.raises(torch.OutOfMemoryError):
+        machine.start(tmp_path, retune=True)
+
+
 @pytest.mark.parametrize(("seconds", "faster"), [(0.5, "flash"), (0.99, "triton")])
 def test_flash_has_to_be_clearly_faster(machine, tmp_path, monkeypatch, seconds, faster):
     machine.disconnect()
@@ -164,6 +175,28 @@ def test_a_product_that_differs_from_the_twin_is_not_timed(machine, monkeypatch)
     assert [contest.measure(tile) for contest in contests] == [math.inf] * 4
 
 
+@pytest.mark.parametrize("rung", [1, 16])
+def test_experts_are_checked_and_use_what_was_measured(tmp_path, monkeypatch, rung):
+    random_model("mixtral", num_hidden_layers=1).save_pretrained(tmp_path)
+    machine = Machine(tmp_path, monkeypatch)
+    with monkeypatch.context() as machine.patch:
+        machine.disconnect()
+        layers = record(machine.ops, lambda: machine.worker.rehearse([1], []), 20)
+        both = [matrices for matrices in layers if matrices.routed]
+        assert [matrices.shape[1:] for matrices in both] == [(192, 64), (64, 96)]
+        tuning = machine.start(tmp_path).tuning
+        for matrices in both:
+            machine.launched.clear()
+            repeat(TritonOps(tuning, Launcher()), matrices.calls, matrices.operands(rung))
+            assert [each for each in machine.launched if "N" in each][-1]["BLOCK_N"] == 32
+
+    rig = machine.rig._replace(timer=lambda work: 1.0)
+    contests = [ProductContest(rig, tuning, matrices, rung, 1) for matrices in both]
+    assert [contest.measure(contest.starts[0]) for contest in contests] == [1.0] * 2
+    monkeypatch.setattr("redshard_kernels.gpu.experts.cdiv", lambda a, b: 1)
+    assert [contest.measure(contest.starts[0]) for contest in contests] == [math.inf] * 2
+
+
 def test_a_sweep_that_differs_from_the_twin_is_not_timed(machine, monkeypatch):
     monkeypatch.setattr(Launcher, "__call__", lambda *_, **__: None)
     contest = attention.SweepContest(attention.Workload(machine.rig, machine.setup), MODEST, "wide")
@@ -177,7 +210,7 @@ def test_guesses_and_their_neighbours_fit_the_lds(machine):
     (small, *_) = record(machine.ops, lambda: machine.worker.rehearse([1], []), 128)
     call = small.calls[0]
     large = call.linear._replace(weight=torch.empty(28672, 4096, dtype=rig.dtype, device="meta"))
-    matrices = small._replace(calls=[call._replace(linear=large)])
+    matrices = replace(small, calls=[call._replace(linear=large)])
     contest = ProductContest(rig, replace(MODEST, products=()), matrices, 64, 1)
     tiles = [near for start in contest.starts for near in contest.neighbours(start)]
     assert len(tiles) > 8

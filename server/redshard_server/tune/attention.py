@@ -116,9 +116,10 @@ class SweepContest:
         return near + doubled(sweep, lanes=lanes, waves=(1, 4), warps=(2, 8))
 
     def launch(self, sweep: Sweep) -> None:
-        self.setup.error(backend := self._backend(sweep))
-        for window in set(self.setup.windows):
-            self.workload.bind(backend, self.steps, window)()
+        with self.setup.launcher.compile_only():
+            self.setup.error(backend := self._backend(sweep))
+            for window in set(self.setup.windows):
+                self.workload.bind(backend, self.steps, window)()
 
     def measure(self, sweep: Sweep) -> float:
         if self.setup.problem(backend := self._backend(sweep)):

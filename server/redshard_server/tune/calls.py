@@ -1,37 +1,55 @@
-"""Records the products that a model runs, so that they can be repeated alone and at any size."""
+"""Products as a model has run them, to be repeated alone and at any size."""
 
-import inspect
 from collections.abc import Callable
-from functools import partial
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
+from redshard_kernels.experts import Mixture
+from redshard_kernels.gpu.experts import expert_load, expert_shape, expert_tile
 from redshard_kernels.linear import Linear
-from redshard_kernels.tuning import Shape
+from redshard_kernels.tuning import RUNGS, Product, Shape, Tuning
 from redshard_kernels.twins import TorchOps
-from redshard_kernels.types import PAGE_SIZE, Inputs, LayerCache
+from redshard_kernels.types import PAGE_SIZE, Inputs, LayerCache, Norm
 
 _TIMED_BYTES = 1 << 30
 _TIMED_CALLS = 16
+_TIMED_MIXTURES = 4
+_MOST_DENSE_TOKENS = 128
+"""Past this, a dense product is bound by arithmetic, which the vendor's library does best."""
 
 
 class Call(NamedTuple):
-    method: str
+    run: Callable[..., Any]
+    """Takes the ops, and then the arguments by name."""
     arguments: dict[str, Any]
     linear: Linear
 
 
-class Matrices(NamedTuple):
+def repeat(ops: TorchOps, calls: list[Call], operands: dict[str, Any]) -> Any:
+    """Returns the last result."""
+    for call in calls:
+        result = call.run(ops, **call.arguments | operands)
+    return result
+
+
+@dataclass(frozen=True)
+class Matrices:
     """A step's products of one shape."""
 
     calls: list[Call]
     most_tokens: int
+    routed: ClassVar = False
+
+    @property
+    def first(self) -> Linear:
+        return self.calls[0].linear
 
     @property
     def shape(self) -> Shape:
-        return self.calls[0].linear.shape
+        return self.first.shape
 
     @property
     def nbytes(self) -> int:
@@ -40,9 +58,16 @@ class Matrices(NamedTuple):
     @property
     def timed(self) -> list[Call]:
         """Each has weights of its own, so none finds them in a cache."""
-        first = self.calls[0]
-        alike = [call for call in self.calls if call.method == first.method]
-        return alike[: min(_TIMED_CALLS, -(-_TIMED_BYTES // first.linear.nbytes))]
+        alike = [call for call in self.calls if call.run == self.calls[0].run]
+        return alike[: min(_TIMED_CALLS, -(-_TIMED_BYTES // self.first.nbytes))]
+
+    @property
+    def rungs(self) -> list[int]:
+        dense = self.shape.layout == "dense"
+        return _rungs(min(self.most_tokens, _MOST_DENSE_TOKENS if dense else RUNGS[-1]))
+
+    def in_use(self, tuning: Tuning, rung: int) -> Product | None:
+        return tuning.product(rung, self.shape)
 
     def operands(self, tokens: int) -> dict[str, Any]:
         """New and random, in place of the recorded ones that belong to a token."""
@@ -59,37 +84,61 @@ class Matrices(NamedTuple):
         return operands
 
 
-def repeat(ops: TorchOps, calls: list[Call], operands: dict[str, Any]) -> Any:
-    """Returns the last result."""
-    for call in calls:
-        result = getattr(ops, call.method)(**call.arguments | operands)
-    return result
+class Experts(Matrices):
+    """One of the two products of a step's mixtures. A rung counts the tokens of one expert."""
+
+    routed: ClassVar = True
+
+    @property
+    def mixture(self) -> Mixture:
+        mixture: Mixture = self.calls[0].arguments["mixture"]
+        return mixture
+
+    @property
+    def shape(self) -> Shape:
+        return expert_shape(self.first, self.mixture.total)
+
+    @property
+    def timed(self) -> list[Call]:
+        return self.calls[:_TIMED_MIXTURES]
+
+    @property
+    def rungs(self) -> list[int]:
+        return _rungs(self._load(self.most_tokens))
+
+    def in_use(self, tuning: Tuning, rung: int) -> Product:
+        lone_sum = rung == 1 and self.calls[0].run is add_experts
+        rows = self.shape.outputs * (1 if lone_sum else self.mixture.chosen)
+        return expert_tile(tuning, self.first, self.mixture.total, rung, rows)
+
+    def operands(self, tokens: int) -> dict[str, Any]:
+        """The logits are in `x` itself, and so far apart that the twin chooses alike."""
+        x, (total, chosen) = self.calls[0].arguments["x"], (self.mixture.total, self.mixture.chosen)
+        count = max(n for n in range(1, self.most_tokens + 1) if self._load(n) <= tokens)
+        x = x.new_empty(count, x.shape[1]).normal_()
+        x[:, :total] = (torch.rand_like(x[:, :total].float()).argsort() - total + chosen).clamp(-1)
+        operands = {"x": x, "router": torch.eye(total, x.shape[1]).to(x)}
+        if self.calls[0].run is add_experts:
+            inputs = self.mixture.gate_up.outputs // (2 * total)
+            operands["gated"] = x.new_empty(count * chosen, inputs).normal_()
+        return operands
+
+    def _load(self, tokens: int) -> int:
+        return expert_load(tokens, self.mixture.chosen, self.mixture.total)
 
 
-def record(ops: TorchOps, step: Callable[[], object], most_tokens: int) -> list[Matrices]:
-    """`step` has one token."""
-    shapes: dict[Shape, dict[int, Call]] = {}
-    inside = False
+def gate_experts(ops: TorchOps, x: Tensor, router: Tensor, mixture: Mixture) -> Tensor:
+    norm = Norm(x.new_ones(x.shape[1]), 1e-6)
+    return ops.experts.gated(x, norm, mixture._replace(router=Linear(router)))[0]
 
-    def note(name: str, method: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
-        nonlocal inside
-        arguments = inspect.signature(method).bind(*args, **keywords).arguments
-        linears = [value for value in arguments.values() if isinstance(value, Linear)]
-        if inside or not linears:  # a fused form may be built from a plainer one
-            return method(*args, **keywords)
-        calls = shapes.setdefault(linears[0].shape, {})
-        calls.setdefault(id(linears[0].weight), Call(name, arguments, linears[0]))
-        inside = True
-        result = method(*args, **keywords)
-        inside = False
-        return result
 
-    names = [name for name in dir(ops) if name.startswith("project")]
-    for name in names:
-        setattr(ops, name, partial(note, name, getattr(ops, name)))
-    try:
-        step()
-    finally:
-        for name in names:
-            delattr(ops, name)
-    return [Matrices([*calls.values()], most_tokens) for calls in shapes.values()]
+def add_experts(
+    ops: TorchOps, x: Tensor, router: Tensor, gated: Tensor, mixture: Mixture
+) -> Tensor:
+    routes = ops.experts.route(x[:, : len(router)].contiguous(), mixture)
+    ops.experts.add(gated, routes, mixture, total := torch.zeros_like(x))
+    return total
+
+
+def _rungs(most: int) -> list[int]:
+    return [rung for below, rung in zip((0, *RUNGS), RUNGS, strict=False) if below < most]

@@ -14,28 +14,20 @@ from redshard_kernels.attention.check import TOLERANCE
 from redshard_kernels.check import worst_error
 from redshard_kernels.gpu.launcher import Launcher
 from redshard_kernels.gpu.ops import TritonOps
-from redshard_kernels.tuning import RUNGS, Product, Tuning
+from redshard_kernels.tuning import Product, Tuning
 from redshard_kernels.twins import TorchOps
 from redshard_server.tune.calls import Matrices, repeat
 from redshard_server.tune.rig import Rig
 from redshard_server.tune.search import doubled, restaged
 from redshard_server.tune.store import Key
 
-_MOST_DENSE_TOKENS = 128
-"""Past this, a dense product is bound by arithmetic, which the vendor's library does best."""
 _MANY_TOKENS = 2048
 _FREE_TOKENS = (64, 1024)
+"""The least and the most."""
 
 
 def product_key(dtype: torch.dtype, matrices: Matrices, rung: int) -> Key:
     return ("product", str(dtype), *matrices.shape, rung)
-
-
-def rungs(matrices: Matrices) -> list[int]:
-    most = matrices.most_tokens
-    if matrices.shape.layout == "dense":
-        most = min(most, _MOST_DENSE_TOKENS)
-    return [rung for below, rung in zip((0, *RUNGS), RUNGS, strict=False) if below < most]
 
 
 class ProductContest:
@@ -48,9 +40,9 @@ class ProductContest:
         self.key = product_key(rig.dtype, matrices, rung)
         self.worth = matrices.nbytes / step_bytes
         self._deepest = max(32, 1 << (matrices.shape.inputs - 1).bit_length())
-        if in_use := tuning.product(rung, matrices.shape):
+        if in_use := matrices.in_use(tuning, rung):
             in_use = in_use._replace(least=0, repeats=1, depth=min(in_use.depth, self._deepest))
-        self.starts = [in_use, None, *self._guesses()]
+        self.starts = [in_use, *[None] * (not matrices.routed), *self._guesses()]
 
     def neighbours(self, product: Product | None) -> list[Product]:
         if product is None:
@@ -59,21 +51,26 @@ class ProductContest:
         if product.tokens == 1:
             near = doubled(product, rows=(2, 32), warps=(1, 16), depth=(32, min(4096, deepest)))
         else:
-            depths, heights = (32, min(1024, deepest)), (min(64, self.rung), self.rung)
+            depths, heights = (
+                (32, min(1024, deepest)),
+                (max(16, min(self.rung // 2, 64)), self.rung),
+            )
             near = doubled(product, rows=(16, 256), depth=depths, tokens=heights)
             near += [  # a tile of the same size, in another form
                 other._replace(depth=depth)
                 for other in doubled(product, rows=(16, 256))
                 if depths[0] <= (depth := product.depth * product.rows // other.rows) <= depths[1]
             ]
-            near += doubled(product, splits=(1, 8)) + restaged(product, most=6)
+            near += restaged(product, most=6)
+            near += [] if self.matrices.routed else doubled(product, splits=(1, 8))
             near += [_sliced(other, product.slices > 1) for other in doubled(product, warps=(1, 8))]
-            if self.matrices.shape.layout != "dense":
+            if not isinstance(self.matrices.first.weight, Tensor):
                 near.append(_sliced(product, product.slices == 1))
         return [other for other in near if self._fits(other)]
 
     def launch(self, product: Product | None) -> None:
-        repeat(self._ops(product), self.matrices.timed, self._scratch)
+        with (ops := self._ops(product)).launch.compile_only():
+            repeat(ops, self.matrices.calls[:1], self._scratch)
 
     def measure(self, product: Product | None) -> float:
         ops, (operands, expected) = self._ops(product), self._truth
@@ -101,18 +98,16 @@ class ProductContest:
         return [leaf for leaf in leaves if leaf is not None and leaf.is_floating_point()]
 
     def _ops(self, product: Product | None) -> TritonOps:
-        measured = {(self.matrices.shape, self.rung): product}
+        measured = {**self.tuning.measured, (self.matrices.shape, self.rung): product}
         return TritonOps(replace(self.tuning, measured=measured), Launcher())
 
     def _guesses(self) -> Iterator[Product]:
         """Tiles that give most processors one program or two, as deep as they can be."""
         if self.rung == 1:
-            yield Product(
-                tokens=1, least=0, rows=4, depth=min(2048, self._deepest), warps=4, stages=1
-            )
+            yield Product(1, 0, rows=4, depth=min(2048, self._deepest), warps=4, stages=1)
             return
         height, stages = min(self.rung, 128), 2 if torch.version.hip else 4  # AMD advises two
-        share = self.matrices.shape.outputs / (0.7 * self.rig.processors)
+        share = self.matrices.first.outputs / (0.7 * self.rig.processors)
         most = max((rows for rows in (32, 64, 128) if rows <= share), default=16)
         depths = [depth for depth in (256, 128, 64, 32) if depth <= self._deepest]
         for rows in (most, max(16, most // 2)):
@@ -121,8 +116,8 @@ class ProductContest:
 
     def _fits(self, product: Product) -> bool:
         """A cheap estimate that saves compiling. The driver has the last word."""
-        shape, linear = self.matrices.shape, self.matrices.calls[0].linear
-        row_bytes = min(2, linear.nbytes * 8 // (shape.outputs * shape.inputs) / 8)
+        linear = self.matrices.first
+        row_bytes = min(2, linear.nbytes * 8 // (linear.outputs * linear.shape.inputs) / 8)
         if product.tokens == 1:  # its sums are in registers
             return product.rows * product.depth * row_bytes <= 8192 * product.warps
         tile_bytes = (product.rows * row_bytes + product.tokens * 2) * product.depth
@@ -135,7 +130,7 @@ def _sliced(product: Product, sliced: bool) -> Product:
 
 def free_tokens(rig: Rig, tuning: Tuning, layers: list[Matrices]) -> int:
     """How many tokens' arithmetic takes as long as reading the weights, as a power of two."""
-    if not layers:
+    if not (layers := [matrices for matrices in layers if not matrices.routed]):
         return tuning.free_tokens
     ops = TritonOps(tuning, Launcher())
 

@@ -30,7 +30,7 @@ class Contest(Protocol):
     def neighbours(self, candidate: Any) -> Iterable[Any]: ...
 
     def launch(self, candidate: Any) -> object:
-        """Launches every kernel that `measure` would."""
+        """Asks for every kernel that `measure` needs, and runs none."""
 
     def measure(self, candidate: Any) -> float:
         """Its seconds, or infinity if it differs from the twin."""

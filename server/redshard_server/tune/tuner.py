@@ -14,9 +14,10 @@ from redshard_kernels.tuning import Product, Shape, Sweep, Tuning
 from redshard_kernels.twins import TorchOps
 from redshard_router.settings import Settings
 from redshard_server.tune.attention import SWEEPS, SweepContest, Workload, attention_key
-from redshard_server.tune.calls import Matrices, record
+from redshard_server.tune.calls import Matrices
 from redshard_server.tune.gemms import tune_gemms
-from redshard_server.tune.products import ProductContest, free_tokens, product_key, rungs
+from redshard_server.tune.products import ProductContest, free_tokens, product_key
+from redshard_server.tune.recording import record
 from redshard_server.tune.rig import Rig
 from redshard_server.tune.search import Contest, Search, Standing
 from redshard_server.tune.store import Key, Store, Watch, digest
@@ -95,10 +96,11 @@ class Tuner:
                         self._tune_gemms(worker, watch)
                     breadth = _THOROUGH_BREADTH if thorough else 1
                     self._measure(rig, Search(rig.compiler, watch, breadth, start + limit), due)
-            except torch.OutOfMemoryError:
+            except Exception as error:  # such as a lack of memory
                 if thorough:
                     raise
-                log.warning("Too little of the GPU's memory is free for tuning")
+                self._settle()
+                log.warning("Serving without the rest of the tuning, which failed: %r", error)
         log.info("Tuning took %.0f s", time.monotonic() - start)
         return True
 
@@ -112,7 +114,7 @@ class Tuner:
         return {
             product_key(self.attention.dtype, matrices, rung): (matrices, rung)
             for matrices in self._head + self._layers
-            for rung in rungs(matrices)
+            for rung in matrices.rungs
         }
 
     def _settle(self) -> None:
