@@ -78,6 +78,13 @@ def test_tiles_cover_each_visible_key_once_within_the_workspace(seed):
         check_cover(tiler, decoding, *steady.cut(decoding))
 
 
+def test_a_full_batch_that_is_padded_has_the_shapes_of_a_graph():
+    backend, rows = triton_attention(HEADS, torch.float32, 100), np.arange(100, dtype=np.int32)
+    tables, _ = backend.prepare(Layout(rows, rows, rows * 0 + 1, 112))
+    captured = [[table.shape for table in blank.tables] for blank in backend.blanks(112, 0)]
+    assert [table.shape for table in tables] in captured
+
+
 def check_cover(tiler, layout, narrow, wide, places):
     tiles = np.concatenate([narrow, wide])
     spans = zip(layout.starts, layout.starts + layout.counts, strict=True)

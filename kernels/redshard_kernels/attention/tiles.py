@@ -68,7 +68,8 @@ class Tiler:
 
         whole = parts == 1
         parts[whole] = 0
-        tables = self.blank(layout.tokens, bool(len(wide) or layout.shared))
+        any_wide = bool(len(wide) or layout.shared) or layout.tokens > self.max_entries
+        tables = self.blank(layout.tokens, any_wide)
         places = tables[2]
         places[:, 1] = parts
         np.add.accumulate(parts[:-1], out=places[1:, 0])
