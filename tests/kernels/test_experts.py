@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from redshard_kernels.check_quantised import QuantisedComparison
 
 from redshard_kernels.attention.check import TOLERANCE
 from redshard_kernels.check import Comparison
+from redshard_kernels.check_quantised import QuantisedComparison
 from redshard_kernels.experts import Mixture
 from redshard_kernels.quantised import Scheme
 from redshard_kernels.twins import TorchOps

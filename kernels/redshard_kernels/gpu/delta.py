@@ -1,4 +1,7 @@
-"""The Gated DeltaNet's kernels. A program follows one entry from its first token to its last."""
+"""The Gated DeltaNet's kernels. Each is launched once for single tokens, and once for prompts.
+
+A program for prompts needs many registers, so there are few, and each looks through the entries.
+"""
 
 import torch
 import triton
@@ -17,20 +20,25 @@ def delta_net(
 ) -> Tensor:
     shape, count, entries = weights.shape, len(projected), len(step.entries) - 1
     mixed, out = (projected.new_empty(count, width) for width in (shape.channels, shape.values))
-    where = (*step, step.slots.stride(0), step.states.stride(0))
-    tokens, channels = (4, 256) if count <= 16 else (32, 64)
-    launch(
-        convolve, (entries, triton.cdiv(shape.channels, channels)), projected, weights.taps, mixed,
-        *where, WIDTH=projected.shape[1], CHANNELS=shape.channels, TAPS=shape.taps,
-        BLOCK_T=tokens, BLOCK_C=channels, num_stages=1,
-    )  # fmt: skip
-    launch(
-        delta_rule, (triton.cdiv(shape.value_size, _COLUMNS), shape.value_heads, entries), mixed,
-        controls, weights.log_rates, weights.step_biases, out, *where, *shape[:4], shape.history,
-        BLOCK_K=max(16, triton.next_power_of_2(shape.key_size)), BLOCK_V=_COLUMNS,
-        LEVELS=_CHUNK_LEVELS, PRECISION="ieee" if out.dtype == torch.float32 else None,
-        num_stages=1,
-    )  # fmt: skip
+    where = (*step, step.slots.stride(0), step.states.stride(0), entries)
+    kinds = (False, True)[: 1 + (count > 1)]
+    for prompts in kinds:
+        tokens, channels, sharers = (32, 64, 8) if prompts else (4, 512, 1)
+        grid = (1 if prompts else entries, triton.cdiv(shape.channels, channels), sharers)
+        launch(
+            convolve, grid, projected, weights.taps, mixed, *where, PROMPTS=prompts,
+            WIDTH=projected.shape[1], CHANNELS=shape.channels, TAPS=shape.taps,
+            BLOCK_T=tokens, BLOCK_C=channels, num_stages=1,
+        )  # fmt: skip
+    for prompts in kinds:
+        columns = triton.cdiv(shape.value_size, _COLUMNS)
+        launch(
+            delta_rule, (columns, shape.value_heads, 2 if prompts else entries), mixed, controls,
+            weights.log_rates, weights.step_biases, out, *where, prompts, *shape[:4], shape.history,
+            BLOCK_K=max(16, triton.next_power_of_2(shape.key_size)), BLOCK_V=_COLUMNS,
+            LEVELS=_CHUNK_LEVELS, PRECISION="ieee" if out.dtype == torch.float32 else None,
+            num_stages=1,
+        )  # fmt: skip
     launch(
         gated_norm, (count, triton.cdiv(shape.value_heads, 8)), out, projected[:, shape.channels :],
         *weights.norm, WIDTH=projected.shape[1], HEADS=shape.value_heads, SIZE=shape.value_size,
@@ -48,7 +56,7 @@ def _entry(
     return first, tl.load(slots + row * row_stride).to(tl.int64), tl.load(positions + first)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["used"])
 def convolve(
     projected: tl.tensor,
     taps: tl.tensor,
@@ -59,32 +67,35 @@ def convolve(
     states: tl.tensor,
     row_stride: tl.tensor,
     state_stride: tl.tensor,
+    used: tl.tensor,
+    PROMPTS: tl.constexpr,
     WIDTH: tl.constexpr,
     CHANNELS: tl.constexpr,
     TAPS: tl.constexpr,
     BLOCK_T: tl.constexpr,
     BLOCK_C: tl.constexpr,
 ) -> None:
-    entry = entries + tl.program_id(0) * 4
-    count = tl.load(entry + 2)
-    if count == 0:
-        return
-    first, slot, start = _entry(entry, positions, slots, row_stride)
     channel = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]
     inside, lane = channel < CHANNELS, tl.arange(0, BLOCK_T)[:, None]
-    own = projected + first * WIDTH + channel
-    past = states + slot * state_stride + (TAPS - 1) * CHANNELS + channel
-    for block in range(0, count, BLOCK_T):
-        at = block + lane
-        mask, total = inside & (at < count), tl.zeros((BLOCK_T, BLOCK_C), tl.float32)
-        for tap in tl.static_range(TAPS):
-            x = _input(own, past, at + tap - (TAPS - 1), mask, start, WIDTH, CHANNELS)
-            total += x * tl.load(taps + channel * TAPS + tap, mask=inside).to(tl.float32)
-        tl.store(out + (first + at) * CHANNELS + channel, total * tl.sigmoid(total), mask=mask)
-    back, mask = lane - (TAPS - 1), inside & (lane < TAPS - 1)
-    kept = _input(own, past, count + back, mask, start, WIDTH, CHANNELS)
-    tl.debug_barrier()  # every thread has read the old history
-    tl.store(past + back * CHANNELS, kept, mask=mask)
+    for index in range(tl.program_id(0), used, tl.num_programs(0)):
+        count = tl.load(entries + index * 4 + 2)
+        if count > 1 if PROMPTS else count == 1:
+            first, slot, start = _entry(entries + index * 4, positions, slots, row_stride)
+            own = projected + first * WIDTH + channel
+            past = states + slot * state_stride + (TAPS - 1) * CHANNELS + channel
+            for block in range(tl.program_id(2) * BLOCK_T, count, tl.num_programs(2) * BLOCK_T):
+                at = block + lane
+                mask, total = inside & (at < count), tl.zeros((BLOCK_T, BLOCK_C), tl.float32)
+                for tap in tl.static_range(TAPS):
+                    x = _input(own, past, at + tap - (TAPS - 1), mask, start, WIDTH, CHANNELS)
+                    total += x * tl.load(taps + channel * TAPS + tap, mask=inside).to(tl.float32)
+                to = out + (first + at) * CHANNELS + channel
+                tl.store(to, total * tl.sigmoid(total), mask=mask)
+            if tl.program_id(2) == 0:  # which alone has read the old history
+                back, kept = lane - (TAPS - 1), inside & (lane < TAPS - 1)
+                history = _input(own, past, count + back, kept, start, WIDTH, CHANNELS)
+                tl.debug_barrier()
+                tl.store(past + back * CHANNELS, history, mask=kept)
 
 
 @triton.jit
@@ -101,7 +112,7 @@ def _input(
     return new + tl.load(past + at * CHANNELS, mask=mask & (at < 0) & (at >= -start), other=0.0)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["used"])
 def delta_rule(
     mixed: tl.tensor,
     controls: tl.tensor,
@@ -114,6 +125,8 @@ def delta_rule(
     states: tl.tensor,
     row_stride: tl.tensor,
     state_stride: tl.tensor,
+    used: tl.tensor,
+    PROMPTS: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
     K: tl.constexpr,
@@ -125,46 +138,38 @@ def delta_rule(
     PRECISION: tl.constexpr,
 ) -> None:
     """Holds some columns of one head's memory, and takes 2**LEVELS tokens at a time."""
-    head, entry = tl.program_id(1), entries + tl.program_id(2) * 4
-    count = tl.load(entry + 2)
-    if count == 0:
-        return
-    first, slot, start = _entry(entry, positions, slots, row_stride)
     width: tl.constexpr = 2 * KEY_HEADS * K + HEADS * V
-    depth = tl.arange(0, BLOCK_K)
+    head, depth = tl.program_id(1), tl.arange(0, BLOCK_K)
     column = tl.program_id(0) * BLOCK_V + tl.arange(0, BLOCK_V)[None, :]
-    held = states + slot * state_stride + HISTORY + (head * K + depth[:, None]) * V + column
     kept = (depth[:, None] < K) & (column < V)
-    memory = tl.load(held, mask=kept & (depth[:, None] < K * start), other=0.0)
-
-    queries = mixed + first * width + head // (HEADS // KEY_HEADS) * K
-    values = mixed + first * width + 2 * KEY_HEADS * K + head * V + column
-    controls += first * 2 * HEADS + head
-    out += (first * HEADS + head) * V + column
     rate, bias = tl.exp(tl.load(log_rates + head)), tl.load(step_biases + head)
-    if count == 1:
-        query = _unit(tl.load(queries + depth, mask=depth < K, other=0.0))[:, None]
-        key = _unit(tl.load(queries + KEY_HEADS * K + depth, mask=depth < K, other=0.0))[:, None]
-        memory *= tl.exp(-rate * _softplus(tl.load(controls + HEADS) + bias))
-        error = tl.load(values, mask=column < V, other=0.0) - tl.sum(memory * key, 0)[None, :]
-        memory += key * (error * tl.sigmoid(tl.load(controls).to(tl.float32)))
-        tl.store(out, tl.sum(memory * query, 0)[None, :] * K**-0.5, mask=column < V)
-    else:
-        for block in range(0, count, 1 << LEVELS):
-            at = (block + tl.arange(0, 1 << LEVELS)).to(tl.int64)
-            real = at < count
-            own, mask = queries + at[:, None] * width + depth, real[:, None] & (depth < K)
-            q = _unit(tl.load(own, mask=mask, other=0.0))
-            k = _unit(tl.load(own + KEY_HEADS * K, mask=mask, other=0.0))
-            shown = real[:, None] & (column < V)
-            v = tl.load(values + at[:, None] * width, mask=shown, other=0.0)
-            control = controls + at * 2 * HEADS
-            strength = tl.sigmoid(tl.load(control, mask=real, other=0.0).to(tl.float32))
-            time = _softplus(tl.load(control + HEADS, mask=real, other=0.0) + bias)
-            log = tl.where(real, -rate * time, 0.0)
-            memory, read = _chunk(memory, q, k, v, strength[:, None], log, LEVELS, PRECISION)
-            tl.store(out + at[:, None] * (HEADS * V), read * K**-0.5, mask=shown)
-    tl.store(held, memory, mask=kept)
+    for index in range(tl.program_id(2), used, tl.num_programs(2)):
+        count = tl.load(entries + index * 4 + 2)
+        if count > 1 if PROMPTS else count == 1:
+            first, slot, start = _entry(entries + index * 4, positions, slots, row_stride)
+            held = states + slot * state_stride + HISTORY + (head * K + depth[:, None]) * V + column
+            memory = tl.load(held, mask=kept & (depth[:, None] < K * start), other=0.0)
+            for block in range(0, count if PROMPTS else 1, 1 << LEVELS):
+                at = block + tl.arange(0, 1 << LEVELS if PROMPTS else 1)[:, None]
+                real, token = at < count, first + at
+                own = mixed + token * width + head // (HEADS // KEY_HEADS) * K + depth
+                q = _unit(tl.load(own, mask=real & (depth < K), other=0.0))
+                k = _unit(tl.load(own + KEY_HEADS * K, mask=real & (depth < K), other=0.0))
+                values = mixed + token * width + 2 * KEY_HEADS * K + head * V + column
+                v = tl.load(values, mask=real & (column < V), other=0.0)
+                control = controls + token * 2 * HEADS + head
+                strength = tl.sigmoid(tl.load(control, mask=real, other=0.0).to(tl.float32))
+                time = _softplus(tl.load(control + HEADS, mask=real, other=0.0) + bias)
+                log = tl.where(real, -rate * time, 0.0)
+                if PROMPTS:
+                    memory, read = _chunk(memory, q, k, v, strength, log, LEVELS, PRECISION)
+                else:
+                    memory, key = memory * tl.exp(log), tl.trans(k)
+                    memory += key * (strength * (v - tl.sum(memory * key, 0, keep_dims=True)))
+                    read = tl.sum(memory * tl.trans(q), 0, keep_dims=True)
+                to = out + (token * HEADS + head) * V + column
+                tl.store(to, read * K**-0.5, mask=real & (column < V))
+            tl.store(held, memory, mask=kept)
 
 
 @triton.jit
@@ -180,7 +185,7 @@ def _chunk(
 ) -> tuple[tl.tensor, tl.tensor]:
     """As the twin. The triangular matrix is inverted in blocks that double in size."""
     i, j = tl.arange(0, 1 << LEVELS)[:, None], tl.arange(0, 1 << LEVELS)[None, :]
-    last, log = tl.sum(log), tl.cumsum(log)
+    last, log = tl.sum(log), tl.cumsum(tl.sum(log, axis=1))
     between = tl.exp(tl.where(i >= j, log[:, None] - log[None, :], -float("inf")))
     overlaps = tl.where(i > j, strength * between * _dot(k, tl.trans(k), v), 0.0)
     inverse = tl.where(i == j, 1.0, tl.where(i ^ j == 1, -overlaps, 0.0))

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from redshard_kernels.delta.types import DeltaWeights
-from redshard_router.settings import StartupError
 from redshard_server.models.base import ForwardBatch
 from redshard_server.models.layers import Part, Scope, stacked
 from redshard_server.models.place import Span
@@ -14,8 +13,6 @@ class DeltaNet(Part):
     def __init__(self, scope: Scope, layer: str, index: int) -> None:
         weights, whole, name = scope.weights, scope.config.delta, f"{layer}.linear_attn"
         assert whole
-        if whole.key_heads % scope.place.ranks:
-            raise StartupError(f"the tensor parallel size must divide {whole.key_heads}")
         key_heads = scope.place.share(whole.key_heads)
         heads = key_heads.times(whole.value_heads // whole.key_heads)
         keys, values = key_heads.times(whole.key_size), heads.times(whole.value_size)
