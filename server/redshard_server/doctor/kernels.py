@@ -19,7 +19,7 @@ from redshard_kernels.gpu.lora import TritonLora
 from redshard_kernels.gpu.ops import TritonOps
 from redshard_kernels.linear import Linear
 from redshard_kernels.quantised import Scheme
-from redshard_kernels.tuning import RUNGS, Tuning, tuning_for
+from redshard_kernels.tuning import Tuning, tuning_for
 from redshard_kernels.types import Heads, Norm
 from redshard_server.doctor.facts import Finding, Gpu
 from redshard_server.worker.graphs import Graphs
@@ -49,11 +49,13 @@ class _Bench:
         return Comparison(self.ops(tuning), self.dtype, self.device)
 
     def quantised_error(self) -> float:
-        """For one token, for a few, and for so many that the weights are expanded."""
-        comparisons = (
-            QuantisedComparison(self.ops(), self.dtype, self.device, scheme) for scheme in _SCHEMES
+        """For one token, for a few, and expanded for the vendor's library."""
+        expanding = self.ops(replace(self.tuning, four_bits=(), eight_bits=()))
+        return max(
+            QuantisedComparison(ops, self.dtype, self.device, scheme).product_error(count)
+            for scheme in _SCHEMES
+            for ops, count in ((self.ops(), 1), (self.ops(), 13), (expanding, 3))
         )
-        return max(c.product_error(count) for c in comparisons for count in (1, 13, RUNGS[-1] + 1))
 
     def experts_error(self) -> float:
         """These counts reach every tile."""
