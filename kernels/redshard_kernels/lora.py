@@ -35,17 +35,19 @@ class Cut(NamedTuple):
     tokens: int
     height: int
     """Tokens in a tile."""
-    splits: int
-    """Programs that share the inputs of the first product."""
+    share: int
+    """About how many inputs each program of the first product takes."""
     depth: int
+    stages: int
     columns: int
+    """Outputs for each program of the second."""
     warps: int
 
 
 CUTS = (
-    Cut(tokens=96, height=16, splits=8, depth=256, columns=256, warps=4),
-    Cut(tokens=1024, height=32, splits=8, depth=256, columns=256, warps=4),
-    Cut(tokens=2**31, height=64, splits=2, depth=128, columns=128, warps=4),
+    Cut(tokens=96, height=16, share=512, depth=128, stages=5, columns=256, warps=4),
+    Cut(tokens=1024, height=16, share=512, depth=128, stages=5, columns=256, warps=4),
+    Cut(tokens=2**31, height=64, share=4096, depth=128, stages=3, columns=256, warps=4),
 )
 
 

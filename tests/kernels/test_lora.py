@@ -14,7 +14,7 @@ RANKS = [16, 40, 3]
 COUNTS = [1, 45, *(cut.tokens + 1 for cut in CUTS[: 2 if ON_GPU else 1])]
 
 
-def operands(count, sizes, dtype, inputs=600):
+def operands(count, sizes, dtype, inputs=1100):
     """Slot 2 is never used, and holds NaN, as do the blocks beyond an adapter's rank."""
     torch.manual_seed(0)
     a, b = torch.randn(3, len(sizes), 48, inputs) / 25, torch.randn(3, 48, sum(sizes)) * BOOST / 5

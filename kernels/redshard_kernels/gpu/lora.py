@@ -1,6 +1,5 @@
 """The operations of `TorchLora`, through Triton: two launches for each product."""
 
-import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
@@ -8,6 +7,8 @@ from redshard_kernels.gpu import low_rank
 from redshard_kernels.gpu.ops import TritonOps
 from redshard_kernels.lora import RANK_BLOCK, Bank, Tiles, TorchLora, cut_for
 from redshard_kernels.types import Gate
+
+_MOST_SPLITS = 32
 
 
 class TritonLora(TorchLora):
@@ -36,13 +37,14 @@ class TritonLora(TorchLora):
     ) -> None:
         cut, (_, modules, rank, inputs) = cut_for(len(x)), bank.a.shape
         depth = max(16, min(cut.depth * 2 // x.itemsize, next_power_of_2(inputs)))
-        splits, rows = min(cut.splits, cdiv(inputs, depth)), modules * rank
+        splits, rows = min(_MOST_SPLITS, next_power_of_2(cdiv(inputs, cut.share))), modules * rank
         columns = cut.columns // 2 if gate else cut.columns
-        low = x.new_empty(len(tiles), splits, cut.height, rows, dtype=torch.float32)
+        low = x.new_empty(len(tiles), cut.height, rows, splits)
         shape = {"RANK": rank, "ROWS": rows, "SPLITS": splits, "BLOCK_M": cut.height}
         self.ops.launch(
             low_rank.lora_shrink, (rows // RANK_BLOCK, splits, len(tiles)), x, bank.a, tiles, low,
-            K=inputs, BLOCK_K=depth, **shape, num_warps=cut.warps,
+            K=inputs, BLOCK_K=depth, **shape, num_warps=min(4, cut.height // 8),
+            num_stages=cut.stages,
         )  # fmt: skip
         self.ops.launch(
             low_rank.lora_expand, (sum(cdiv(size, columns) for size in sizes), len(tiles)), low,

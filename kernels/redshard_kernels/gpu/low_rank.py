@@ -35,7 +35,7 @@ def lora_shrink(
     BLOCK_M: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """`x @ a.T` in SPLITS partial sums, into `low` of (tiles, SPLITS, BLOCK_M, ROWS)."""
+    """`x @ a.T` in SPLITS partial sums, into `low` of (tiles, BLOCK_M, ROWS, SPLITS)."""
     first, split, tile = tl.program_id(0) * _BLOCK_R, tl.program_id(1), tl.program_id(2)
     slot, rank, token = _read_tile(tiles, tile, BLOCK_M)
     if first % RANK < rank:
@@ -48,8 +48,8 @@ def lora_shrink(
             own = tl.load(x + token * K + k, mask=inside & (token >= 0), other=0.0)
             weights = tl.load(a + (slot * ROWS + row[:, None]) * K + k, mask=inside, other=0.0)
             total = tl.dot(own, tl.trans(weights), total, input_precision="ieee")
-        lane = (tile * SPLITS + split) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
-        tl.store(low + lane * ROWS + row[None, :], total, mask=token >= 0)
+        lane = tile * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+        tl.store(low + (lane * ROWS + row[None, :]) * SPLITS + split, total, mask=token >= 0)
 
 
 @triton.jit
@@ -80,44 +80,53 @@ def lora_expand(
         stop += tl.where(later, SIZES[index], 0)
     slot, rank, token = _read_tile(tiles, tile, BLOCK_M)
     if rank >= (1 if GATE is None else 0):
-        n = column + tl.arange(0, BLOCK_N)[None, :]
+        n, r = column + tl.arange(0, BLOCK_N)[None, :], tl.arange(0, _BLOCK_R)
         real, inside = token >= 0, n < stop
-        sums = total + token * N + n
-        y = tl.load(sums, mask=real & inside)  # these come first, to overlap the product
+        lane = tile * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+        parts = (low + (lane * ROWS + module * RANK + r[None, :]) * SPLITS)[:, :, None]
+        parts += tl.arange(0, SPLITS)[None, None, :]
+        weights, sums = b + (slot * RANK + r[:, None]) * N + n, total + token * N + n
+        adapted = (tl.where(rank > 0, token, -1) >= 0)[:, :, None]
+        read = n < tl.where(rank > 0, stop, 0)
+        up_parts, up_weights = parts + (ROWS - RANK) * SPLITS, weights + N // 2
+        # All that a rank of one block needs is asked for before any of it is waited for.
+        h, w = tl.load(parts, adapted, 0.0), tl.load(weights, read, 0.0)
         if GATE is not None:
-            up = tl.load(sums + N // 2, mask=real & inside)
-        change = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-        up_change = change
-        lanes = low + (tile * SPLITS * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]) * ROWS
-        for start in range(0, rank, _BLOCK_R):
-            r = tl.multiple_of(start, _BLOCK_R) + tl.arange(0, _BLOCK_R)
-            parts, weights = lanes + r[None, :], b + (slot * RANK + r[:, None]) * N + n
-            own = parts + module * RANK
-            change = _widen(own, real, weights, inside, change, SPLITS, BLOCK_M * ROWS)
-            if GATE is not None:
-                own, weights = parts + ROWS - RANK, weights + N // 2
-                up_change = _widen(own, real, weights, inside, up_change, SPLITS, BLOCK_M * ROWS)
-        y += (change * _UNBOOST).to(y.dtype)
+            up_h, up_w = tl.load(up_parts, adapted, 0.0), tl.load(up_weights, read, 0.0)
+            up = tl.load(sums + N // 2, real & inside)
+        y = tl.load(sums, real & inside)
+        y = _widen(y, h, w, parts, weights, adapted, read, rank, RANK, N)
         if GATE is None:
             tl.store(sums, y, mask=real & inside)
         else:
-            up += (up_change * _UNBOOST).to(up.dtype)
+            up = _widen(up, up_h, up_w, up_parts, up_weights, adapted, read, rank, RANK, N)
             gated = gate(y.to(tl.float32), up.to(tl.float32), GATE)
             tl.store(out + token * (N // 2) + n, gated, mask=real & inside)
 
 
 @triton.jit
 def _widen(
+    y: tl.tensor,
+    h: tl.tensor,
+    w: tl.tensor,
     parts: tl.tensor,
-    real: tl.tensor,
     weights: tl.tensor,
-    inside: tl.tensor,
-    total: tl.tensor,
-    SPLITS: tl.constexpr,
-    STRIDE: tl.constexpr,
+    adapted: tl.tensor,
+    read: tl.tensor,
+    rank: tl.tensor,
+    RANK: tl.constexpr,
+    N: tl.constexpr,
 ) -> tl.tensor:
-    b = tl.load(weights, mask=inside, other=0.0)
-    low = tl.load(parts, mask=real, other=0.0)
-    for split in tl.static_range(1, SPLITS):
-        low += tl.load(parts + split * STRIDE, mask=real, other=0.0)
-    return tl.dot(low.to(b.dtype), b, total, input_precision="ieee")
+    """`h` and `w` are the first block of the rank, at `parts` and `weights`."""
+    change = _summed_dot(h, w)
+    if RANK > _BLOCK_R:  # even a loop that never runs takes registers
+        for block in range(1, tl.cdiv(rank, _BLOCK_R)):
+            more_h = tl.load(parts + block * _BLOCK_R * h.shape[2], adapted, 0.0)
+            more_w = tl.load(weights + block * _BLOCK_R * N, read, 0.0)
+            change += _summed_dot(more_h, more_w)
+    return y + (change * _UNBOOST).to(y.dtype)
+
+
+@triton.jit
+def _summed_dot(h: tl.tensor, w: tl.tensor) -> tl.tensor:
+    return tl.dot(tl.sum(h.to(tl.float32), axis=2).to(w.dtype), w, input_precision="ieee")

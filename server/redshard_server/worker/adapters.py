@@ -20,7 +20,6 @@ from redshard_server.models.llama import Llama
 from redshard_server.models.load import Checkpoint
 from redshard_server.models.place import Place
 from redshard_server.models.weights import Weights
-from redshard_server.worker.transfer import to_device
 
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
@@ -59,7 +58,7 @@ class DeviceAdapters(AdaptedOps):
                     rank = module.a.shape[0]
                     a[:rank] = self._upload(module.a)[:, inputs.start : inputs.stop]
                     own = self._upload(module.b)[rows.start : rows.stop].float()
-                    b[:rank] = own.T * (module.scale * BOOST)
+                    torch.mul(own.T, module.scale * BOOST, out=b[:rank])
 
     def bank(self, linear: Linear) -> Bank | None:
         if linear.key not in self._banks:
@@ -81,8 +80,8 @@ class DeviceAdapters(AdaptedOps):
         return Bank(a, b, sizes)
 
     def _upload(self, matrix: Matrix) -> Tensor:
-        stored = to_device(np.frombuffer(matrix.data, np.uint8), self.weights.device)
-        return stored.view(_DTYPES[matrix.dtype]).view(matrix.shape)
+        stored = torch.frombuffer(matrix.data, dtype=_DTYPES[matrix.dtype]).view(matrix.shape)
+        return stored.to(self.weights.device, non_blocking=True)
 
 
 def with_adapters(checkpoint: Checkpoint, room: AdapterRoom | None) -> Checkpoint:
