@@ -82,7 +82,10 @@ def worst_error(model, engine):
     for batch in (prompts, [prompts[1][:70] + prompts[3]]):
         requests = [Request(n, prompt, NEW, logprobs=5) for n, prompt in enumerate(batch)]
         outputs = engine.run(requests)
-        assert "mixed" in engine.kinds if batch is prompts else engine.cached == [64]
+        if batch is prompts:
+            assert "mixed" in engine.kinds
+        elif not engine.worker.model.state_floats:  # which is kept at fewer places than keys are
+            assert engine.cached == [64]
         scores = {request.id: [] for request in requests}
         for update in engine.updates:
             for request_id, score in zip(update.ids, update.scores, strict=True):
