@@ -47,7 +47,8 @@ def test_every_check_that_the_cpu_can_run(tmp_path):
     plan, short, full = (finding["figures"] for finding in passed[-3:])
     matrices = sum(weight.nbytes for weight in model.parameters() if weight.dim() == 2)
     token_bytes = 2 * 2 * 2 * 16 * 4  # Layers, keys and values, heads, their size, and float32.
-    assert (plan["weight_bytes"], plan["kv_bytes"]) == (matrices, 1024 * token_bytes)
+    weights = sum(weight.nbytes for weight in model.parameters())
+    assert (plan["weight_bytes"], plan["kv_bytes"]) == (weights, 1024 * token_bytes)
     read = matrices - model.model.embed_tokens.weight.nbytes + 512 * token_bytes
     assert full["tokens_per_s"] == pytest.approx(passed[1]["figures"]["copy_gb_per_s"] * 1e9 / read)
     assert short["tokens_per_s"] > full["tokens_per_s"]
