@@ -17,6 +17,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from redshard_router.api.quarantine import PROGRESS_TOKENS
 from redshard_server.parallel.processes import FOLLOWER_MODULE
 from redshard_server.serve import ENGINE_MODULE
 from tests.api.harness import RealServer, wait_for
@@ -84,7 +85,8 @@ def run(folder, faults, *flags, seed=0, tokens=120, lengths=(9, 150)):
     bodies = [
         common | k | {"prompt": rng.choices(range(VOCAB), k=n)} for n in lengths for k in kinds
     ]
-    gaps = [rng.randint(1, len(bodies) * tokens) for _ in range(faults)]
+    # A request that is alone at its fourth death is held guilty, unless it has made progress.
+    gaps = [PROGRESS_TOKENS + rng.randint(0, len(bodies) * tokens) for _ in range(faults)]
     with (
         RealServer(folder, folder, *FLAGS, "--engine-timeout=5", *flags) as server,
         ThreadPoolExecutor(len(bodies)) as threads,
