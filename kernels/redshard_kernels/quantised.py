@@ -45,6 +45,7 @@ class Quantised(NamedTuple):
     scales: Tensor
     """(rows, groups). The last group may be short."""
     zeros: Tensor | None
+    """Likewise. Where both have 16 bits they share words, as Triton pipelines no narrower load."""
     order: Tensor | None
     """The input that each column multiplies, if not its own. A column that only fills up a group
     names any input, and holds the code for 0."""
@@ -64,10 +65,13 @@ class Quantised(NamedTuple):
 
         runs = -(-columns * scheme.bits // (16 * LANES))
         words = torch.empty(rows, runs * LANES // 2, dtype=torch.int32, device=device)
-        # Triton lays out a matrix unit's operand to suit the narrowest load that feeds it.
         held = torch.int16 if scheme.zeros == torch.uint8 else scheme.zeros
-        zeros = each_group(held) if held else None
-        return cls(scheme, columns, words, each_group(scheme.scales), zeros, order)
+        if held and held.itemsize == scheme.scales.itemsize == 2:
+            both = each_group(torch.int32)[..., None]
+            scales, zeros = both.view(scheme.scales)[..., 0], both.view(held)[..., 1]
+            return cls(scheme, columns, words, scales, zeros, order)
+        separate = each_group(held) if held else None
+        return cls(scheme, columns, words, each_group(scheme.scales), separate, order)
 
     @property
     def shape(self) -> tuple[int, int]:

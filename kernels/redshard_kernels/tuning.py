@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 RUNGS = (1, 16, 32, 64, 128, 256, 512)
 """The token counts at which the choice of a product may change."""
+_SLICED_GROUP = 64
+"""With smaller groups, scaling the sums of slices costs more than it saves."""
 
 
 class Shape(NamedTuple):
@@ -48,6 +50,16 @@ class Product(NamedTuple):
     """For quantised weights. Above 1, warps share the inputs of a tile instead of its rows."""
     repeats: int = 1
     """Serves up to this many times `tokens`."""
+    least_inputs: int = 0
+
+    def serves(self, tokens: int, shape: Shape) -> bool:
+        _, group, *_ = *shape.layout.split("-"), "0"
+        return (
+            tokens <= self.tokens * self.repeats
+            and shape.outputs >= self.least
+            and shape.inputs >= self.least_inputs
+            and not (self.slices > 1 and 0 < int(group) < _SLICED_GROUP)
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,7 +94,7 @@ class Tuning:
         narrow = shape.layout.startswith(("int4", "fp4"))
         quantised = self.four_bits if narrow else self.eight_bits
         table = self.products if shape.layout == "dense" else quantised
-        fits = (p for p in table if tokens <= p.tokens * p.repeats and p.least <= shape.outputs)
+        fits = (product for product in table if product.serves(tokens, shape))
         return self.measured.get((shape, rung), next(fits, None))
 
     def sweeps(self, head_bytes: int) -> tuple[Sweep, Sweep]:
@@ -101,6 +113,14 @@ class Tuning:
         return fit(self.narrow), fit(self.wide)
 
 
+_HOPPER_TILES = (
+    Product(tokens=16, least=12000, rows=128, depth=256, warps=8, stages=3),
+    Product(tokens=16, least=0, rows=64, depth=256, warps=4, stages=3, splits=4),
+    Product(tokens=64, least=12000, rows=128, depth=128, warps=8, stages=4),
+    Product(tokens=64, least=0, rows=64, depth=128, warps=4, stages=4, splits=2),
+    Product(tokens=128, least=12000, rows=128, depth=64, warps=4, stages=4, repeats=4),
+    Product(tokens=128, least=0, rows=64, depth=128, warps=4, stages=3, repeats=4),
+)
 HOPPER = Tuning(
     free_tokens=256,
     narrow=Sweep(lanes=16, keys=64, warps=2, stages=2, waves=2),
@@ -122,16 +142,17 @@ HOPPER = Tuning(
         Product(tokens=128, least=12000, rows=128, depth=128, warps=4, stages=3),
     ),
     four_bits=(
-        Product(tokens=1, least=0, rows=8, depth=4096, warps=4, stages=1),
-        Product(tokens=16, least=0, rows=64, depth=256, warps=4, stages=4, splits=2),
-        Product(tokens=64, least=0, rows=64, depth=256, warps=4, stages=3, splits=2),
-        Product(tokens=128, least=0, rows=64, depth=128, warps=4, stages=3, repeats=4),
+        Product(tokens=1, least=12000, rows=32, depth=1024, warps=8, stages=3, slices=8),
+        Product(tokens=1, least=0, rows=16, depth=1024, warps=4, stages=3, slices=4),
+        Product(tokens=1, least=6000, rows=8, depth=2048, warps=2, stages=1),
+        Product(tokens=1, least=0, rows=4, depth=2048, warps=2, stages=1),
+        *_HOPPER_TILES,
     ),
     eight_bits=(
-        Product(tokens=1, least=0, rows=8, depth=2048, warps=4, stages=1),
-        Product(tokens=16, least=0, rows=64, depth=256, warps=4, stages=4, splits=2),
-        Product(tokens=64, least=0, rows=64, depth=256, warps=4, stages=3, splits=2),
-        Product(tokens=128, least=0, rows=64, depth=128, warps=4, stages=3, repeats=4),
+        Product(tokens=1, least=12000, rows=4, depth=1024, warps=2, stages=1),
+        Product(tokens=1, least=0, rows=16, depth=512, warps=4, stages=4, slices=4),
+        Product(tokens=1, least=0, rows=4, depth=1024, warps=2, stages=1),
+        *_HOPPER_TILES,
     ),
     experts=(
         Product(tokens=1, least=8000, rows=2, depth=1024, warps=4, stages=1),

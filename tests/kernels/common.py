@@ -1,7 +1,5 @@
 """Kernels run on the GPU where there is one, and otherwise in Triton's interpreter."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
@@ -23,9 +21,9 @@ needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 
 def triton_ops(product=None):
     """With no `product`, products go to the vendor's library between separate kernels."""
-    products = (product._replace(least=0),) if product else ()
-    tuning = replace(TUNING, products=products, four_bits=products, eight_bits=products)
-    return TritonOps(tuning, Launcher())
+    ops = TritonOps(TUNING, Launcher())
+    ops.products.choose = lambda tokens, linear: product
+    return ops
 
 
 def triton_attention(heads, dtype, max_entries=16, processors=8):

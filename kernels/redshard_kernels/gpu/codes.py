@@ -26,9 +26,19 @@ def code_bias(code: str) -> int:
 
 
 @triton.constexpr_function
+def middle_code(code: str) -> int:
+    return {"int4": 8, "int8": 128}.get(code, 0)
+
+
+@triton.constexpr_function
 def shortfall(code: str, dtype: tl.dtype) -> float:
     """How much too small `centred` leaves a value, since its power of two must fit the type."""
     return 1.0 if code.startswith("fp") else 512.0 if dtype == tl.float16 else 64.0
+
+
+@triton.constexpr_function
+def _width(pointer: tl.pointer_type) -> int:
+    return int(pointer.element_ty.primitive_bitwidth)
 
 
 @triton.jit
@@ -51,55 +61,47 @@ def load_words(
 
 
 @triton.jit
-def fetch_groups(
-    scales: tl.tensor,
-    zeros: tl.tensor,
-    n: tl.tensor,
-    group: tl.tensor,
-    K: tl.constexpr,
-    GROUP: tl.constexpr,
-    EVEN: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Scales and zeros as they are stored. Where there are no zeros, the scales twice."""
-    stride: tl.constexpr = (K + GROUP - 1) // GROUP
-    if stride == 1:
-        group = tl.zeros_like(group)
-    at, inside = n.to(tl.int64) * stride + group, (group < stride) | EVEN
-    scale = tl.load(scales + at, mask=inside, other=0)
-    return scale, scale if zeros is None else tl.load(zeros + at, mask=inside, other=0)
-
-
-@triton.jit
-def read_groups(
-    scale: tl.tensor, stored: tl.tensor, zeros: tl.tensor, CODE: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Scale, zero and offset in float32, where a weight is `(code - zero) * scale - offset`."""
-    if scale.dtype == tl.uint8:
-        scale = (scale.to(tl.int32) << 23).to(tl.float32, bitcast=True)
-    scale = scale.to(tl.float32)
-    middle: tl.constexpr = 0 if exponent_bits(CODE) else 1 << code_bits(CODE) - 1
-    zero, offset = tl.full(scale.shape, middle, tl.float32), tl.zeros_like(scale)
-    if zeros is not None:
-        if stored.dtype == tl.int16:
-            zero = stored.to(tl.float32)
-        else:
-            offset = stored.to(tl.float32) - middle * scale
-    return scale, zero, offset
-
-
-@triton.jit
 def load_groups(
     scales: tl.tensor,
     zeros: tl.tensor,
     n: tl.tensor,
     group: tl.tensor,
     K: tl.constexpr,
-    CODE: tl.constexpr,
     GROUP: tl.constexpr,
-    EVEN: tl.constexpr,
+    EVEN: tl.constexpr = False,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Scales and zeros as they are stored, for `read_groups`. One load may stand for both."""
+    stride: tl.constexpr = (K + GROUP - 1) // GROUP
+    if stride == 1:
+        group = tl.zeros_like(group)
+    at, inside = n.to(tl.int64) * stride + group, (group < stride) | EVEN
+    if zeros is not None and _width(scales.dtype) == 16 and _width(zeros.dtype) == 16:
+        scale = tl.load(scales.to(tl.pointer_type(tl.uint32)) + at, mask=inside, other=0)
+        stored = scale
+    else:
+        scale = tl.load(scales + at, mask=inside, other=0)
+        stored = scale if zeros is None else tl.load(zeros + at, mask=inside, other=0)
+    return scale, stored
+
+
+@triton.jit
+def read_groups(
+    scale: tl.tensor, stored: tl.tensor, scales: tl.tensor, zeros: tl.tensor, CODE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    scale, stored = fetch_groups(scales, zeros, n, group, K, GROUP, EVEN)
-    return read_groups(scale, stored, zeros, CODE)
+    """Scale, zero and offset in float32, where a weight is `(code - zero) * scale - offset`."""
+    if scale.dtype == tl.uint32:
+        stored = (scale >> 16).to(tl.int16).to(zeros.dtype.element_ty, bitcast=True)
+        scale = scale.to(tl.int16).to(scales.dtype.element_ty, bitcast=True)
+    if scale.dtype == tl.uint8:
+        scale = (scale.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+    scale = scale.to(tl.float32)
+    zero, offset = tl.full(scale.shape, middle_code(CODE), tl.float32), tl.zeros_like(scale)
+    if zeros is not None:
+        if stored.dtype == tl.int16:
+            zero = stored.to(tl.float32)
+        else:
+            offset = stored.to(tl.float32) - zero * scale
+    return scale, zero, offset
 
 
 @triton.jit
@@ -186,11 +188,10 @@ def weight_tile(
     tiny = unpack(load_words(weight, n, step, K, CODE, BLOCK_K, EVEN), CODE, dtype)
     tiny = tl.reshape(tiny, (n.shape[0], BLOCK_K // width, width))
     group = step // (GROUP // width) * (BLOCK_K // width) + tl.arange(0, BLOCK_K // width)[None, :]
-    scale, zero, offset = load_groups(scales, zeros, n[:, None], group, K, CODE, GROUP, EVEN)
+    scale, zero = load_groups(scales, zeros, n[:, None], group, K, GROUP, EVEN)
+    scale, zero, offset = read_groups(scale, zero, scales, zeros, CODE)
     values = centred(tiny, zero[:, :, None], CODE, dtype)
     scale = (scale * shortfall(CODE, dtype)).to(tiny.dtype)[:, :, None]
-    if zeros is not None and zeros.dtype.element_ty != tl.int16:
-        values = tl.fma(values, scale, (-offset).to(tiny.dtype)[:, :, None])
-    else:
-        values *= scale
+    # The compiler pairs up 16-bit operations only if there is an addend, even one of zero.
+    values = values * scale + (-offset).to(tiny.dtype)[:, :, None]
     return narrow(tl.reshape(values, (n.shape[0], BLOCK_K)), dtype, False)

@@ -42,7 +42,6 @@ def skinny_product(
     BLOCK_K: tl.constexpr,
     SLICES: tl.constexpr,
     SPLITS: tl.constexpr,
-    STAGES: tl.constexpr,
 ) -> None:
     """`x @ weight.T`, with `x` normed if there is a `gain`. THEN is store, add, rope or a gate.
 
@@ -58,7 +57,7 @@ def skinny_product(
         n = n // 2 // half * 2 * half + n // 2 % half + n % 2 * half
     n = tl.where(inside, n, 0)
     mask = (token < count) & inside[None, :]
-    early: tl.constexpr = BLOCK_M * BLOCK_N <= 8192  # in a larger tile it would crowd the registers
+    early: tl.constexpr = BLOCK_M * BLOCK_N <= 4096  # in a larger tile it would crowd the registers
     if THEN == "add" and early:  # these loads come first, so that they overlap the product
         residual = tl.load(target, mask=mask)
     if THEN == "rope":
@@ -69,7 +68,7 @@ def skinny_product(
     source = tl.minimum(token, count - 1) if BLOCK_M > 64 else token
     y = row_sums(
         x + source * K, (token < count) | (BLOCK_M > 64), n, weight, scales, zeros, gain, eps, K,
-        CODE, GROUP, BLOCK_K, SLICES, SPLITS, tl.program_id(2) if SPLITS > 1 else 0, STAGES,
+        CODE, GROUP, BLOCK_K, SLICES, SPLITS, tl.program_id(2) if SPLITS > 1 else 0,
     )  # fmt: skip
     if SPLITS > 1:  # a tile's last program to finish adds up the parts, always in the same order
         tile = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
