@@ -31,7 +31,7 @@ class Comparison:
         rand, precise = partial(self._rand, 5, _WIDTH), Norm(self._rand(_WIDTH).float(), 1e-5)
         return max(
             *(self._error("rms_norm", rand(scale=scale), self._norm()) for scale in (300, 0.003)),
-            self._error("norm_add", rand(), precise, rand()),
+            self._error("norm_add", rand(), precise, rand(), self._norm()),
         )
 
     def activation_error(self) -> float:

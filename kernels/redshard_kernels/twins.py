@@ -36,8 +36,10 @@ class TorchOps:
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         return F.rms_norm(x.to(norm.weight.dtype), x.shape[-1:], norm.weight, norm.eps).to(x.dtype)
 
-    def norm_add(self, x: Tensor, norm: Norm, residual: Tensor) -> None:
+    def norm_add(self, x: Tensor, norm: Norm, residual: Tensor, then: Norm) -> Tensor:
+        """Adds `x`, normed, to `residual`, and returns that sum normed by `then`."""
         residual += self.rms_norm(x, norm)
+        return self.rms_norm(residual, then)
 
     def gated_activation(self, x: Tensor, gate: Gate = "silu") -> Tensor:
         a, b = x.chunk(2, dim=-1)
@@ -70,13 +72,15 @@ class TorchOps:
     def project(self, x: Tensor, norm: Norm | None, linear: Linear) -> Tensor:
         return self.products.multiply(self.rms_norm(x, norm) if norm else x, linear)
 
-    def project_gated(self, x: Tensor, norm: Norm, gate_up: Linear, gate: Gate = "silu") -> Tensor:
+    def project_gated(
+        self, x: Tensor, norm: Norm | None, gate_up: Linear, gate: Gate = "silu"
+    ) -> Tensor:
         return self.gated_activation(self.project(x, norm, gate_up), gate)
 
     def project_qkv(
         self,
         x: Tensor,
-        norm: Norm,
+        norm: Norm | None,
         qkv: Linear,
         norms: HeadNorms | None,
         rope: Tensor,

@@ -69,38 +69,3 @@ def visit_experts(
         a, b = tl.split(tl.reshape(y, (BLOCK_M, BLOCK_N // 2, 2)))
         y, column = gate(a, b, GATE), block * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)
     tl.store(out + visit * width + column[None, :], y, mask=real & (column < width)[None, :])
-
-
-@triton.jit
-def add_experts(
-    x: tl.tensor,
-    residual: tl.tensor,
-    experts: tl.tensor,
-    shares: tl.tensor,
-    bias: tl.tensor,
-    weight: tl.tensor,
-    scales: tl.tensor,
-    zeros: tl.tensor,
-    N: tl.constexpr,
-    K: tl.constexpr,
-    CODE: tl.constexpr,
-    GROUP: tl.constexpr,
-    CHOSEN: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    SLICES: tl.constexpr,
-) -> None:
-    """For a lone token, the products of all its visits and their weighted sum."""
-    column, lane = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N), tl.arange(0, 1)[:, None]
-    inside = column < N
-    total = tl.load(residual + column[None, :], mask=inside[None, :]).to(tl.float32)
-    for visit in tl.static_range(CHOSEN):
-        n = tl.load(experts + visit) * N + tl.where(inside, column, 0)
-        y = row_sums(
-            x + (visit + lane) * K, lane == 0, n, weight, scales, zeros, None, 0.0, K, CODE, GROUP,
-            BLOCK_K, SLICES,
-        )  # fmt: skip
-        if bias is not None:
-            y += tl.load(bias + n)[None, :].to(tl.float32)
-        total += tl.load(shares + visit) * y
-    tl.store(residual + column[None, :], total, mask=inside[None, :])

@@ -1,6 +1,6 @@
 """`TorchExperts` through Triton. Shapes depend on the count of tokens alone, so graphs can hold it.
 
-A lone token takes four launches: router, choice, gate and up, and down with the sum. More tokens
+A lone token takes five launches: router, choice, gate and up, down, and the sum. More tokens
 are first grouped by expert, so that an expert's weights are read once for all of its visits.
 """
 
@@ -65,21 +65,11 @@ class TritonExperts(TorchExperts):
         return self._visit(x, fused, routes, mixture.gate_up, mixture.total, mixture.gate), routes
 
     def add(self, gated: Tensor, routes: Routes, mixture: Mixture, residual: Tensor) -> None:
-        (tokens, width), down = residual.shape, mixture.down
-        if tokens > 1:
-            self.ops.launch(
-                routing.add_visits, (tokens, cdiv(width, 1024)),
-                self._visit(gated, None, routes, down, mixture.total, None), routes.shares,
-                residual, WIDTH=width, CHOSEN=mixture.chosen, BLOCK=1024,
-            )  # fmt: skip
-            return
-        how = expert_tile(self.ops.products.tuning, down, mixture.total, 1, width)
-        x, _ = self._ordered(gated, None, routes, down)
+        results = self._visit(gated, None, routes, mixture.down, mixture.total, None)
+        tokens, width = residual.shape
         self.ops.launch(
-            expert_products.add_experts, (cdiv(width, how.rows),), x, residual, routes.experts,
-            routes.shares, down.bias, N=width, CHOSEN=mixture.chosen, BLOCK_N=how.rows,
-            **operands(down.weight), **blocks(how, x, down.weight), num_warps=how.warps,
-            num_stages=how.stages,
+            routing.add_visits, (tokens, cdiv(width, 1024)), results, routes.shares, residual,
+            WIDTH=width, CHOSEN=mixture.chosen, BLOCK=1024,
         )  # fmt: skip
 
     def _visit(

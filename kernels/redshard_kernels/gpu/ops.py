@@ -33,11 +33,12 @@ class TritonOps(TorchOps):
         inputs.gather(self.launch, rows, entries, pages, out)
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
-        self._norm(x, norm, out := torch.empty_like(x), add=False)
+        self._by_token(pointwise.rms_norm, x, norm.weight, out := torch.empty_like(x), norm.eps)
         return out
 
-    def norm_add(self, x: Tensor, norm: Norm, residual: Tensor) -> None:
-        self._norm(x, norm, residual, add=True)
+    def norm_add(self, x: Tensor, norm: Norm, residual: Tensor, then: Norm) -> Tensor:
+        self._by_token(pointwise.norm_add, x, *norm, residual, *then, out := torch.empty_like(x))
+        return out
 
     def gated_activation(self, x: Tensor, gate: Gate = "silu") -> Tensor:
         out = x.new_empty(len(x), width := x.shape[1] // 2)
@@ -49,16 +50,17 @@ class TritonOps(TorchOps):
         self, qkv: Tensor, norms: HeadNorms | None, rope: Tensor, inputs: Inputs, cache: LayerCache
     ) -> Tensor:
         _, kv_heads, _, size = cache.keys.shape
-        total = qkv.shape[1] // size
+        total, half = qkv.shape[1] // size, next_power_of_2(size // 2)
+        heads = min(16, max(1, 512 // half))
         queries = qkv.new_empty(len(qkv), total - 2 * kv_heads, size)
         gains = (
             (norms.query.weight, norms.key.weight, norms.key.eps) if norms else (None, None, 0.0)
         )
         self.launch(
-            pointwise.rope_and_cache, (len(qkv), cdiv(total, 16)), qkv, *gains, rope,
+            pointwise.rope_and_cache, (len(qkv), cdiv(total, heads)), qkv, *gains, rope,
             inputs.positions, inputs.slots, queries, *cache,
             HEADS=queries.shape[1], KV_HEADS=kv_heads, SIZE=size, PAGE=PAGE_SIZE,
-            UNTURNED=size - rope.shape[1], BLOCK_HEADS=16, BLOCK_HALF=next_power_of_2(size // 2),
+            UNTURNED=size - rope.shape[1], BLOCK_HEADS=heads, BLOCK_HALF=half,
         )  # fmt: skip
         return queries
 
@@ -68,7 +70,9 @@ class TritonOps(TorchOps):
         out = x.new_empty(len(x), linear.outputs)
         return self._fused(product, x, norm, linear, out, THEN="store")
 
-    def project_gated(self, x: Tensor, norm: Norm, gate_up: Linear, gate: Gate = "silu") -> Tensor:
+    def project_gated(
+        self, x: Tensor, norm: Norm | None, gate_up: Linear, gate: Gate = "silu"
+    ) -> Tensor:
         if not (product := self.products.choose(len(x), gate_up)):
             return super().project_gated(x, norm, gate_up, gate)
         out = x.new_empty(len(x), gate_up.outputs // 2)
@@ -77,7 +81,7 @@ class TritonOps(TorchOps):
     def project_qkv(
         self,
         x: Tensor,
-        norm: Norm,
+        norm: Norm | None,
         qkv: Linear,
         norms: HeadNorms | None,
         rope: Tensor,
@@ -140,12 +144,10 @@ class TritonOps(TorchOps):
             BLOCK_DEPTH=next_power_of_2(cdiv(vocab, _SCORE_LANES)), num_warps=8,
         )  # fmt: skip
 
-    def _norm(self, x: Tensor, norm: Norm, out: Tensor, add: bool) -> None:
+    def _by_token(self, kernel: Any, x: Tensor, *args: Any) -> None:
         block = next_power_of_2(x.shape[1])
-        self.launch(
-            pointwise.rms_norm, (len(x),), x, norm.weight, out, norm.eps, ADD=add,
-            WIDTH=x.shape[1], BLOCK=block, num_warps=8 if block >= 4096 else 4,
-        )  # fmt: skip
+        warps = 8 if block >= 4096 else 4
+        self.launch(kernel, (len(x),), x, *args, WIDTH=x.shape[1], BLOCK=block, num_warps=warps)
 
     def _fused(
         self, how: Product, x: Tensor, norm: Norm | None, linear: Linear, out: Tensor, **then: Any

@@ -14,18 +14,41 @@ def rms_norm(
     weight: tl.tensor,
     out: tl.tensor,
     eps: tl.tensor,
-    ADD: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     column = tl.arange(0, BLOCK)
-    inside = column < WIDTH
-    at = tl.program_id(0).to(tl.int64) * WIDTH + column
-    value = tl.load(x + at, mask=inside, other=0.0).to(tl.float32)
-    gain = tl.load(weight + column, mask=inside).to(tl.float32)
-    residual = tl.load(out + at, mask=inside).to(tl.float32) if ADD else 0.0
-    normed = value * tl.rsqrt(tl.sum(value * value) / WIDTH + eps) * gain
-    tl.store(out + at, normed + residual, mask=inside)
+    inside, at = column < WIDTH, tl.program_id(0).to(tl.int64) * WIDTH + column
+    value, gain = tl.load(x + at, mask=inside, other=0.0), tl.load(weight + column, mask=inside)
+    tl.store(out + at, _normed(value, gain, eps, WIDTH), mask=inside)
+
+
+@triton.jit
+def norm_add(
+    x: tl.tensor,
+    weight: tl.tensor,
+    eps: tl.tensor,
+    residual: tl.tensor,
+    next_weight: tl.tensor,
+    next_eps: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    column = tl.arange(0, BLOCK)
+    inside, at = column < WIDTH, tl.program_id(0).to(tl.int64) * WIDTH + column
+    value, total = tl.load(x + at, inside, 0.0), tl.load(residual + at, inside, 0.0)
+    gain = tl.load(weight + column, inside, 0.0)
+    next_gain = tl.load(next_weight + column, inside, 0.0)
+    total = (total + _normed(value, gain, eps, WIDTH)).to(total.dtype)
+    tl.store(residual + at, total, mask=inside)
+    tl.store(out + at, _normed(total, next_gain, next_eps, WIDTH), mask=inside)
+
+
+@triton.jit
+def _normed(x: tl.tensor, gain: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    x = x.to(tl.float32)
+    return x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gain.to(tl.float32)
 
 
 @triton.jit
@@ -132,6 +155,7 @@ def rope_and_cache(
     half: tl.constexpr = SIZE // 2
     total: tl.constexpr = HEADS + 2 * KV_HEADS
     token = tl.program_id(0)
+    position, slot = tl.load(positions + token), tl.load(slots + token)
     head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
     column = tl.arange(0, BLOCK_HALF)[None, :]
     mask = (head < total) & (column < half)
@@ -140,15 +164,15 @@ def rope_and_cache(
     a = tl.load(source, mask=mask, other=0.0).to(tl.float32)
     b = tl.load(source + apart, mask=mask, other=0.0).to(tl.float32)
     if query_gain is not None:
-        scale = tl.rsqrt(tl.sum(a * a + b * b, axis=1, keep_dims=True) / SIZE + eps)
         is_value = head >= HEADS + KV_HEADS
         gain_a = _head_gain(query_gain, key_gain, first, column < half, head < HEADS)
         gain_b = _head_gain(query_gain, key_gain, first + apart, column < half, head < HEADS)
+        scale = tl.rsqrt(tl.sum(a * a + b * b, axis=1, keep_dims=True) / SIZE + eps)
         a = tl.where(is_value, a, a * scale * gain_a)
         b = tl.where(is_value, b, b * scale * gain_b)
-    angles = rope + tl.load(positions + token).to(tl.int64) * (SIZE - UNTURNED) + head * 0
+    angles = rope + position.to(tl.int64) * (SIZE - UNTURNED) + head * 0
     rotate_and_store(
-        a, b, token, head, column, mask, angles, tl.load(slots + token), queries, keys, values,
+        a, b, token, head, column, mask, angles, slot, queries, keys, values,
         HEADS, KV_HEADS, SIZE, PAGE, UNTURNED,
     )  # fmt: skip
 

@@ -36,7 +36,7 @@ _GEMMA3 = Family(
         "hidden_activation": "gelu_pytorch_tanh", "query_pre_attn_scalar": 256, "rope_theta": 1e6,
         "rope_local_base_freq": 1e4, "sliding_window": 4096, "sliding_window_pattern": 6,
     },
-    {"mlp_bias": False},
+    {"mlp_bias": False, "num_experts": 0},
     {
         "head_norms": True, "sandwich": True, "gain_offset": 1.0, "scaled_embedding": True,
         "overflows_float16": True, "unused": ("vision_tower", "multi_modal_projector"),

@@ -1,5 +1,7 @@
 """The two parts of a layer: a mixer of tokens, such as attention, and then a feed-forward part."""
 
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -52,14 +54,10 @@ class Scope:
         for gain in self._offset_gains:
             gain += self.config.gain_offset
 
-    def add(self, y: Tensor, linear: Linear, x: Tensor, norm: Norm | None = None) -> None:
-        """Adds to `x` a product whose inputs the ranks share, normed if there is a `norm`."""
-        if norm:
-            self.place.sum(y := self.ops.project(y, None, linear))
-            self.ops.norm_add(y, norm, x)
-        else:
-            with self.place.adding_to(x):
-                self.ops.project_add(y, linear, x)
+    def add(self, y: Tensor, linear: Linear, x: Tensor) -> None:
+        """Adds to `x` a product whose inputs the ranks share."""
+        with self.place.adding_to(x):
+            self.ops.project_add(y, linear, x)
 
     def _table(self, rope: dict[str, Any]) -> Tensor:
         return rope_table(rope, self.config.heads.size, self.config.max_length, self.weights.device)
@@ -85,7 +83,33 @@ class Part:
             setattr(self, name, ops.products.pack(linear))
 
 
-class SelfAttention(Part):
+class Branch(Part):
+    """A part that begins with one norm and ends with one product."""
+
+    scope: Scope
+    norm: Norm
+    out: Linear
+    after: Norm
+    """Only where the config has `sandwich`."""
+
+    def inner(self, batch: ForwardBatch, x: Tensor, norm: Norm | None) -> Tensor:
+        """What `out` multiplies. Without a `norm`, `x` is normed already."""
+        raise NotImplementedError
+
+    def forward(self, batch: ForwardBatch, x: Tensor) -> None:
+        self.scope.add(self.inner(batch, x, self.norm), self.out, x)
+
+
+def forward_sandwiched(branches: Sequence[Branch], batch: ForwardBatch, x: Tensor) -> None:
+    """The launch that norms and adds one branch's output also norms the next one's input."""
+    ops, place = branches[0].scope.ops, branches[0].scope.place
+    normed = ops.rms_norm(x, branches[0].norm)
+    for branch, following in pairwise([*branches, branches[0]]):
+        place.sum(y := ops.project(branch.inner(batch, normed, None), None, branch.out))
+        normed = ops.norm_add(y, branch.after, x, following.norm)
+
+
+class SelfAttention(Branch):
     def __init__(self, scope: Scope, layer: str, index: int) -> None:
         config, weights, name = scope.config, scope.weights, f"{layer}.self_attn"
         self.scope, self.slot = scope, scope.attends(config.windows[index])
@@ -113,20 +137,21 @@ class SelfAttention(Part):
         sinks = weights.tensor([(f"{name}.sinks", own[0])]) if config.sinks else None
         self.softmax = Softmax(config.query_scale, config.cap, sinks)
         self.out = weights.linear([(f"{name}.o_proj", scope.hidden)], q, config.out_bias)
-        self.after = scope.norm(f"{layer}.post_attention_layernorm") if config.sandwich else None
+        if config.sandwich:
+            self.after = scope.norm(f"{layer}.post_attention_layernorm")
 
-    def forward(self, batch: ForwardBatch, x: Tensor) -> None:
+    def inner(self, batch: ForwardBatch, x: Tensor, norm: Norm | None) -> Tensor:
         inputs, cache, attend = batch.layers[self.slot]
         queries = self.scope.ops.project_qkv(
-            x, self.norm, self.qkv, self.head_norms, self.rope, inputs, cache
+            x, norm, self.qkv, self.head_norms, self.rope, inputs, cache
         )
         y = attend(queries, self.softmax)
         if self.gate:
-            y *= self.scope.ops.project(x, self.norm, self.gate).sigmoid_()
-        self.scope.add(y, self.out, x, self.after)
+            y *= self.scope.ops.project(x, norm, self.gate).sigmoid_()
+        return y
 
 
-class FeedForward(Part):
+class FeedForward(Branch):
     def __init__(self, scope: Scope, layer: str, index: int) -> None:
         config, weights, name = scope.config, scope.weights, f"{layer}.mlp"
         self.scope, inner = scope, scope.place.share(config.mlp, weights.unit)
@@ -137,12 +162,12 @@ class FeedForward(Part):
         before = "pre_feedforward" if config.sandwich else "post_attention"
         self.norm = scope.norm(f"{layer}.{before}_layernorm")
         self.gate_up = weights.linear(gate_up, scope.hidden, config.mlp_bias)
-        self.down = weights.linear([(f"{name}.down_proj", scope.hidden)], inner, config.mlp_bias)
-        self.after = scope.norm(f"{layer}.post_feedforward_layernorm") if config.sandwich else None
+        self.out = weights.linear([(f"{name}.down_proj", scope.hidden)], inner, config.mlp_bias)
+        if config.sandwich:
+            self.after = scope.norm(f"{layer}.post_feedforward_layernorm")
 
-    def forward(self, batch: ForwardBatch, x: Tensor) -> None:
-        gated = self.scope.ops.project_gated(x, self.norm, self.gate_up, self.scope.config.gate)
-        self.scope.add(gated, self.down, x, self.after)
+    def inner(self, batch: ForwardBatch, x: Tensor, norm: Norm | None) -> Tensor:
+        return self.scope.ops.project_gated(x, norm, self.gate_up, self.scope.config.gate)
 
 
 def stacked(name: str, parts: Parts) -> Parts:

@@ -1,5 +1,7 @@
 """The decoder of Llama, which every native family varies: an embedding, layers, and a head."""
 
+from typing import cast
+
 import torch
 from torch import Tensor
 
@@ -11,7 +13,7 @@ from redshard_server.models.config import ModelConfig
 from redshard_server.models.delta_net import DeltaNet
 from redshard_server.models.experts import feed_forward
 from redshard_server.models.families import LINEAR
-from redshard_server.models.layers import Scope, SelfAttention
+from redshard_server.models.layers import Branch, Scope, SelfAttention, forward_sandwiched
 from redshard_server.models.place import Place
 from redshard_server.models.weights import Weights
 
@@ -79,8 +81,11 @@ class Llama:
             self._embed(batch.tokens, x)
             if self.config.scaled_embedding:
                 x *= self._embedding_scale
-        for part in self.parts:
-            part.forward(batch, x)
+        if self.config.sandwich:
+            forward_sandwiched(cast(list[Branch], self.parts), batch, x)
+        else:
+            for part in self.parts:
+                part.forward(batch, x)
 
     def logits(self, x: Tensor) -> Tensor:
         return self.ops.project(x, self.norm, self.head)
