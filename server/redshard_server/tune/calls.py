@@ -107,8 +107,7 @@ class Experts(Matrices):
         return _rungs(self._load(self.most_tokens))
 
     def in_use(self, tuning: Tuning, rung: int) -> Product:
-        lone_sum = rung == 1 and self.calls[0].run is add_experts
-        rows = self.shape.outputs * (1 if lone_sum else self.mixture.chosen)
+        rows = self.shape.outputs * self.mixture.chosen
         return expert_tile(tuning, self.first, self.mixture.total, rung, rows)
 
     def operands(self, tokens: int) -> dict[str, Any]:
