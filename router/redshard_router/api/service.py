@@ -45,7 +45,7 @@ class Service:
         engine: EngineClient,
         limits: Ready,
         metrics: Metrics,
-        adapters: Adapters | None = None,
+        adapters: Adapters,
     ) -> None:
         self.settings = settings
         self.folder = folder
@@ -55,8 +55,8 @@ class Service:
         self.engine = engine
         self.limits = limits
         self.metrics = metrics
-        self.adapters = adapters or Adapters(settings, Path)
-        self.adapters.bind(limits)
+        self.adapters = adapters
+        adapters.bind(limits)
         self.journal = Journal(settings, self.model_name)
         self.chats = chats
         self.prompts = PromptBuilder(tokenizer, chats, limits, settings.max_input_tokens)
