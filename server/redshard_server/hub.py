@@ -45,9 +45,10 @@ def resolve(settings: Settings) -> Path:
         return path.with_name(gguf_names.parts(path.name)[0])
     if os.path.isdir(path):
         return _in_folder(path, tag, model)
-    if model.startswith(("/", ".", "~")) or (model.endswith(".gguf") and model.count("/") < 2):
-        raise StartupError(f"{model} is not a folder")
-    if model.endswith(".gguf"):
+    is_path, is_gguf = model.startswith(("/", ".", "~")), model.endswith(".gguf")
+    if is_path or (is_gguf and model.count("/") < 2):
+        raise StartupError(f"{model} is not a {'file' if is_gguf else 'folder'}")
+    if is_gguf:
         owner, name, tag = model.split("/", 2)
         model = f"{owner}/{name}"
     return _snapshot(replace(settings, model=model), tag)
@@ -68,8 +69,7 @@ def resolve_adapter(settings: Settings, source: str) -> Path:
 
 
 def _in_folder(folder: Path, tag: str, model: str) -> Path:
-    usual = not tag and any(folder.glob("model*.safetensors"))
-    if not usual and (names := gguf_names.choose(_ggufs_in(folder), tag, model)):
+    if names := gguf_names.choose(_weights_in(folder), tag, model):
         return folder / names[0]
     read_config(folder / "config.json")  # names a broken link
     _require(folder, ["config.json"], model)
@@ -79,17 +79,15 @@ def _in_folder(folder: Path, tag: str, model: str) -> Path:
 def _snapshot(settings: Settings, tag: str) -> Path:
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    model, needed = settings.model, ["config.json", "tokenizer.json"]
+    model = settings.model
     code = ["*.py"] if settings.trust_remote_code else []
     files, silent = _ask(settings)
     with disable_progress_bars():
         folder = _download(settings, settings.revision, _SMALL_FILES, code, offline=silent)
-    if (tag or _missing(folder, needed)) and (
-        weights := gguf_names.choose(files or _ggufs_in(folder), tag, model)
-    ):
+    if weights := gguf_names.choose(files or _weights_in(folder), tag, model):
         checkpoint = folder / weights[0]
     else:
-        _require(folder, needed, model)
+        _require(folder, ["config.json", "tokenizer.json"], model)
         listed = read_config(folder / _INDEX).get("weight_map", {}).values()
         checkpoint, weights = folder, sorted(set(listed)) or ["model.safetensors"]
     if missing := _missing(folder, weights):
@@ -113,9 +111,9 @@ def _ask(settings: Settings) -> tuple[list[str], bool]:
     return [file.rfilename for file in info.siblings or ()], False
 
 
-def _ggufs_in(folder: Path) -> list[str]:
-    """Repositories keep the parts of a split model one folder down."""
-    paths = (*folder.glob("*.gguf"), *folder.glob("*/*.gguf"))
+def _weights_in(folder: Path) -> list[str]:
+    """Repositories keep the parts of a split GGUF model one folder down."""
+    paths = (*folder.glob("*.safetensors"), *folder.glob("*.gguf"), *folder.glob("*/*.gguf"))
     return [str(path.relative_to(folder)) for path in paths]
 
 

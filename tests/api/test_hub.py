@@ -13,6 +13,11 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
+from redshard_router.settings import StartupError
+from redshard_router.text.chat_template import load_chat_template
+from redshard_router.text.tokenizer import Tokenizer
+from tests.text.checkpoints import write_sentencepiece
+
 COMMIT = "c" * 40
 INDEX = json.dumps({"weight_map": {"a": "one.safetensors", "b": "two.safetensors"}})
 SMALL = {"config.json": "{}", "tokenizer.json": "{ }", "chat_template.jinja": "hello"}
@@ -27,7 +32,7 @@ REPOSITORIES = {
     "org/holed": SHARDED,
     "org/gated": SHARDED,
     "org/ggufs": {name: name for name in GGUFS},
-    "org/gguf": {"config.json": "{}", "m-Q4_0.gguf": "0"},
+    "org/gguf": SMALL | {"m-Q4_0.gguf": "0"},
     "org/lora": {"adapter_config.json": "{}", "adapter_model.safetensors": "0"} | UNWANTED,
 }
 RESOLVE = """
@@ -131,6 +136,14 @@ def test_a_folder_that_may_not_be_entered(tmp_path):
     assert said.strip() == f"cannot read {folder}: Permission denied"
 
 
+@pytest.mark.parametrize("name", ["tokenizer_config.json", "chat_template.jinja"])
+def test_a_broken_link_is_not_an_absent_file(name, tmp_path):
+    write_sentencepiece(tmp_path).joinpath(name).unlink(missing_ok=True)
+    (tmp_path / name).symlink_to("blobs/gone")
+    with pytest.raises(StartupError, match=f"{name}: it links to blobs/gone, which is missing"):
+        load_chat_template(tmp_path, Tokenizer(tmp_path))
+
+
 def test_code_is_downloaded_only_if_trusted(resolve):
     assert not Path(resolve("org/single"), "modeling.py").exists()
     assert Path(resolve("org/single", TRUST="1"), "modeling.py").exists()
@@ -141,7 +154,7 @@ def test_code_is_downloaded_only_if_trusted(resolve):
     [
         ("org/ggufs:F16", ["m-f16.gguf"]),
         ("org/ggufs:Q8_0", PARTS),
-        ("org/ggufs/m-Q4_K_M.gguf", ["m-Q4_K_M.gguf"]),
+        (f"org/ggufs/{PARTS[1]}", PARTS),
         ("org/gguf", ["m-Q4_0.gguf"]),
     ],
 )
