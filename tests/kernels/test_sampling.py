@@ -42,9 +42,9 @@ def draw(ops, logits, samplings, picks=None, banned=None, part=None, vocab=None)
     rows.seen.fill_(5)  # left by the row's last request
     rows.bias.fill_(2**30)
     tokens = array("i", PROMPT + OUTPUT).tobytes()
-    mask = (len(PROMPT + OUTPUT) + 1, frozenset(banned)) if banned else ()
+    mask = {"masked_until": len(PROMPT + OUTPUT) + 1, "banned": frozenset(banned)} if banned else {}
     admissions = [
-        Admission(row, tokens, len(PROMPT), 8, [[1]], s, *mask) for row, s in enumerate(samplings)
+        Admission(row, tokens, len(PROMPT), 8, [[1]], s, **mask) for row, s in enumerate(samplings)
     ]
     admit(rows, admissions)
     picks = torch.tensor(picks or range(len(samplings)), dtype=torch.int32, device=DEVICE)

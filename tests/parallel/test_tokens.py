@@ -1,7 +1,8 @@
 """Every sharding gives the tokens and scores of an unsharded engine."""
 
 import random
-from functools import cache
+from contextlib import ExitStack
+from functools import cache, lru_cache
 from itertools import accumulate
 
 import pytest
@@ -56,7 +57,7 @@ MODELS = {
 }
 LAYOUTS = [Layout(2, 1), Layout(1, 2), Layout(4, 1), Layout(2, 2)]
 CASES = [
-    pytest.param(layout.size, layout, model, id=f"{model}-tp{layout.tensor}-pp{layout.stages}")
+    pytest.param(layout, model, id=f"{model}-tp{layout.tensor}-pp{layout.stages}")
     for layout in LAYOUTS
     for model in list(MODELS)[: None if layout.size == 2 else 4]  # four ranks are slow on few cores
 ]
@@ -105,25 +106,25 @@ def unsharded(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def team(request):
-    with running_team(request.param) as team:
-        yield team
+def team():
+    """Gives a team of some size. There is one at a time, so the tests are in order of size."""
+    with ExitStack() as stack:
+        yield lru_cache(1)(lambda ranks: stack.close() or stack.enter_context(running_team(ranks)))
 
 
-@pytest.mark.parametrize(("team", "layout", "model"), CASES, indirect=["team"])
+@pytest.mark.parametrize(("layout", "model"), CASES)
 def test_sharding_changes_no_token(team, layout, model, unsharded):
     start, adapter, (ready, tokens, ranks, logprobs) = unsharded(model)
-    engine = ShardedEngine(team, layout, start)
+    engine = ShardedEngine(team(layout.size), layout, start)
     assert outcome(engine, adapter) == (ready, tokens, ranks, pytest.approx(logprobs, abs=1e-3))
     assert len(ranks) > 20 and all(len(output) >= 6 for output in tokens)
     assert bool(adapter) == (model == "lora")
 
 
-@pytest.mark.parametrize("team", [4], indirect=True)
 def test_only_filters_and_scores_gather_the_logits(team, unsharded, monkeypatch):
     widths, gather = [], Place.gather
     monkeypatch.setattr(Place, "gather", lambda p, x: widths.append(x.shape[1]) or gather(p, x))
-    engine, seen = ShardedEngine(team, Layout(4), unsharded("llama")[0]), []
+    engine, seen = ShardedEngine(team(4), Layout(4), unsharded("llama")[0]), []
     for request in workload():
         widths.clear()
         engine.run([replace(request, prompt=[1], max_tokens=1)])
@@ -131,9 +132,8 @@ def test_only_filters_and_scores_gather_the_logits(team, unsharded, monkeypatch)
     assert seen == [1, 1, 1, 76, 76, 76, 1, 1]
 
 
-@pytest.mark.parametrize("team", [4], indirect=True)
 def test_a_pipeline_has_a_step_in_flight_for_each_stage(team, unsharded, monkeypatch):
-    engine, calls = ShardedEngine(team, Layout(1, 4), unsharded("llama")[0]), []
+    engine, calls = ShardedEngine(team(4), Layout(1, 4), unsharded("llama")[0]), []
     for name, change in (("forward", 1), ("result", -1)):
         method = getattr(engine.worker, name)
         monkeypatch.setattr(
