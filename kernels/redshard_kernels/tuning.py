@@ -51,6 +51,8 @@ class Product(NamedTuple):
     repeats: int = 1
     """Serves up to this many times `tokens`."""
     least_inputs: int = 0
+    even: bool = False
+    """Serves only rows that `depth` divides, since a short last step takes almost as long."""
 
     def serves(self, tokens: int, shape: Shape) -> bool:
         _, group, *_ = *shape.layout.split("-"), "0"
@@ -58,6 +60,7 @@ class Product(NamedTuple):
             tokens <= self.tokens * self.repeats
             and shape.outputs >= self.least
             and shape.inputs >= self.least_inputs
+            and not (self.even and shape.inputs % self.depth)
             and not (self.slices > 1 and 0 < int(group) < _SLICED_GROUP)
         )
 
@@ -127,8 +130,9 @@ HOPPER = Tuning(
     narrow_small=Sweep(lanes=16, keys=64, warps=4, stages=3, waves=2),
     wide=Sweep(lanes=128, keys=64, warps=8, stages=3, waves=1),
     products=(
-        Product(tokens=1, least=6000, rows=2, depth=2048, warps=8, stages=1),
-        Product(tokens=1, least=0, rows=4, depth=2048, warps=4, stages=1),
+        Product(tokens=1, least=6000, rows=2, depth=2048, warps=8, stages=1, even=True),
+        Product(tokens=1, least=0, rows=4, depth=2048, warps=4, stages=1, even=True),
+        Product(tokens=1, least=0, rows=4, depth=1024, warps=4, stages=1),
         Product(tokens=16, least=6000, rows=64, depth=256, warps=4, stages=4),
         Product(tokens=16, least=3000, rows=32, depth=256, warps=4, stages=4),
         Product(tokens=16, least=0, rows=16, depth=512, warps=2, stages=4),
@@ -144,8 +148,8 @@ HOPPER = Tuning(
     four_bits=(
         Product(tokens=1, least=12000, rows=32, depth=1024, warps=8, stages=3, slices=8),
         Product(tokens=1, least=0, rows=16, depth=1024, warps=4, stages=3, slices=4),
-        Product(tokens=1, least=6000, rows=8, depth=2048, warps=2, stages=1),
-        Product(tokens=1, least=0, rows=4, depth=2048, warps=2, stages=1),
+        Product(tokens=1, least=0, rows=4, depth=2048, warps=2, stages=1, even=True),
+        Product(tokens=1, least=0, rows=4, depth=1024, warps=1, stages=1),
         *_HOPPER_TILES,
     ),
     eight_bits=(
@@ -155,19 +159,23 @@ HOPPER = Tuning(
         *_HOPPER_TILES,
     ),
     experts=(
-        Product(tokens=1, least=8000, rows=2, depth=1024, warps=4, stages=1),
         Product(tokens=1, least=0, rows=4, depth=1024, warps=4, stages=1),
         Product(tokens=16, least=0, rows=64, depth=128, warps=4, stages=4),
         Product(tokens=64, least=0, rows=128, depth=64, warps=4, stages=4),
-        Product(tokens=128, least=0, rows=256, depth=64, warps=8, stages=3),
+        Product(tokens=128, least=0, rows=128, depth=64, warps=8, stages=3),
     ),
     quantised_experts=(
-        Product(tokens=1, least=8000, rows=8, depth=4096, warps=4, stages=1),
-        Product(tokens=1, least=0, rows=4, depth=4096, warps=4, stages=1),
+        Product(tokens=1, least=16000, rows=16, depth=1024, warps=4, stages=1),
+        Product(tokens=1, least=0, rows=8, depth=1024, warps=1, stages=1),
         Product(tokens=16, least=0, rows=64, depth=256, warps=4, stages=3),
-        Product(tokens=64, least=0, rows=128, depth=128, warps=4, stages=3),
-        Product(tokens=128, least=0, rows=128, depth=128, warps=8, stages=3),
+        Product(tokens=64, least=0, rows=128, depth=64, warps=4, stages=3),
+        Product(tokens=128, least=0, rows=128, depth=64, warps=8, stages=3),
     ),
+)
+_CDNA_TILES = (
+    Product(tokens=16, least=0, rows=32, depth=256, warps=4, stages=2, slices=4),
+    Product(tokens=16, least=0, rows=32, depth=256, warps=2, stages=2),
+    Product(tokens=64, least=0, rows=64, depth=128, warps=4, stages=2, repeats=4),
 )
 CDNA = Tuning(
     free_tokens=128,
@@ -178,16 +186,8 @@ CDNA = Tuning(
         Product(tokens=1, least=0, rows=4, depth=2048, warps=4, stages=1),
         Product(tokens=16, least=0, rows=32, depth=256, warps=2, stages=2),
     ),
-    four_bits=(
-        Product(tokens=1, least=0, rows=8, depth=2048, warps=1, stages=1),
-        Product(tokens=16, least=0, rows=32, depth=256, warps=4, stages=2, slices=4),
-        Product(tokens=64, least=0, rows=64, depth=128, warps=4, stages=2, repeats=4),
-    ),
-    eight_bits=(
-        Product(tokens=1, least=0, rows=8, depth=1024, warps=1, stages=1),
-        Product(tokens=16, least=0, rows=32, depth=256, warps=4, stages=2, slices=4),
-        Product(tokens=64, least=0, rows=64, depth=128, warps=4, stages=2, repeats=4),
-    ),
+    four_bits=(Product(tokens=1, least=0, rows=4, depth=2048, warps=1, stages=1), *_CDNA_TILES),
+    eight_bits=(Product(tokens=1, least=0, rows=4, depth=1024, warps=1, stages=1), *_CDNA_TILES),
     experts=(
         Product(tokens=1, least=0, rows=4, depth=1024, warps=4, stages=1),
         Product(tokens=16, least=0, rows=64, depth=128, warps=4, stages=2),

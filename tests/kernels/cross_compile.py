@@ -86,6 +86,7 @@ def launch_model(shape, ops, dtype):
     worker = ShardWorker(model, attention, 128, 128, config.vocab)
     worker.allocate_cache(2**32 // worker.page_bytes)  # past 2 GiB, AMD gets other instructions
     worker.rehearse(tuning.distinct_sizes, tuning.distinct_sizes)
+    ops.norm_add(worker.hidden, model.norm, worker.hidden, model.norm)
 
 
 def launch_products(layout, ops, dtype, width=4096):
@@ -95,6 +96,9 @@ def launch_products(layout, ops, dtype, width=4096):
     for tokens in ops.products.tuning.distinct_sizes:
         x = blank(tokens, width, dtype)
         ops.project_gated(x, Norm(x[0], 1e-5), linear)
+    if order is not None:  # in no AMD table, but `redshard tune` tries it
+        split = ops.products.choose(16, linear)._replace(splits=2)
+        ops.products.fused(split, x[:16], None, linear, x, THEN="add")
 
 
 def launch_experts(scheme, ops, dtype, width=2880):

@@ -2,6 +2,7 @@
 
 import triton
 import triton.language as tl
+from triton.language.target_info import is_hip
 
 from redshard_kernels.gpu import codes
 from redshard_kernels.gpu.lone_sums import lone_dense, lone_quantised, norm_scale
@@ -120,7 +121,7 @@ def _sliced(
     A lone token is repeated, to fill the narrowest operand that a matrix unit takes.
     """
     count: tl.constexpr = tokens.shape[0]
-    columns: tl.constexpr = max(count, 8)
+    columns: tl.constexpr = max(count, 16 if is_hip() else 8)
     width: tl.constexpr = BLOCK_K // SLICES
     dtype: tl.constexpr = tokens.dtype.element_ty
     unit: tl.constexpr = 1 / codes.shortfall(CODE, dtype)
