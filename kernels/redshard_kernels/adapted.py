@@ -40,16 +40,18 @@ class AdaptedOps(ABC):
         self._lora.add(x, bank, self._tiles, total := self._ops.project(x, None, linear))
         return total
 
-    def project_gated(self, x: Tensor, norm: Norm, gate_up: Linear, gate: Gate = "silu") -> Tensor:
+    def project_gated(
+        self, x: Tensor, norm: Norm | None, gate_up: Linear, gate: Gate = "silu"
+    ) -> Tensor:
         if not (self._tiles and (bank := self.bank(gate_up))):
             return self._ops.project_gated(x, norm, gate_up, gate)
-        x = self._ops.rms_norm(x, norm)
+        x = self._ops.rms_norm(x, norm) if norm else x
         return self._lora.gated(x, bank, self._tiles, self._ops.project(x, None, gate_up), gate)
 
     def project_qkv(
         self,
         x: Tensor,
-        norm: Norm,
+        norm: Norm | None,
         qkv: Linear,
         norms: HeadNorms | None,
         rope: Tensor,
