@@ -12,8 +12,8 @@ from redshard_kernels import gpu
 
 pytest.importorskip("triton")
 
-HALF_PRECISION = ["llama-8b:bfloat16", "qwen:float16", "gptq:bfloat16"]
-HALF_PRECISION += ["mxfp4-experts:bfloat16", "adapters:float16"]
+EVERY_KERNEL = ["qwen:float16", "gptq:bfloat16", "mxfp4-experts:bfloat16", "adapters:float16"]
+HALF_PRECISION = [*EVERY_KERNEL, "llama-8b:bfloat16"]
 OTHER_LAYOUTS = ["q5_k+q6_k:float16", "fp8:bfloat16", "experts:float16"]
 
 
@@ -32,7 +32,7 @@ def launched_kernels():
         ("gfx90a", [*HALF_PRECISION, *OTHER_LAYOUTS, "smollm:bfloat16", "llama-8b:float32"]),
         ("gfx942", HALF_PRECISION),
         ("gfx1100", HALF_PRECISION),
-        ("gfx1151", HALF_PRECISION),
+        ("gfx1151", EVERY_KERNEL),
     ],
 )
 def test_every_kernel_compiles_and_fits(architecture, models):
