@@ -115,10 +115,9 @@ class Quantised(NamedTuple):
         scales = self.scales[..., None].float()
         if self.scales.dtype == torch.uint8:
             scales = torch.exp2(scales - 127)
-        if code == "fp8":
-            values = codes.view(torch.float8_e4m3fn).float().mul_(scales)
-        elif code == "fp4":
-            values = scales.new_tensor([*_E2M1, *(-v for v in _E2M1)])[codes.int()].mul_(scales)
+        if code in ("fp4", "fp8"):
+            table = _float_values(code, codes.device)
+            values = table.index_select(0, codes.flatten().int()).view_as(codes).mul_(scales)
         elif self.zeros is None:
             values = codes.float().sub_(2 ** (self.scheme.bits - 1)).mul_(scales)
         elif self.zeros.is_floating_point():
@@ -131,3 +130,10 @@ class Quantised(NamedTuple):
     def gather(self, x: Tensor) -> Tensor:
         """Puts inputs in the order of the columns."""
         return x if self.order is None else x.index_select(1, self.order)
+
+
+def _float_values(code: Code, device: torch.device) -> Tensor:
+    """By code. On the CPU, looking them up is twice as fast as torch's conversion from FP8."""
+    if code == "fp4":
+        return torch.tensor([*_E2M1, *(-value for value in _E2M1)], device=device)
+    return torch.arange(256, device=device).to(torch.uint8).view(torch.float8_e4m3fn).float()
