@@ -28,6 +28,7 @@ _HEADS = Heads(8, 2, 128)
 _WINDOWS = (0, 50)
 _SCHEMES = (
     Scheme("int4", 128, torch.float16, torch.uint8),
+    Scheme("int4", 32, torch.float32, torch.float32),
     Scheme("int8", 0, torch.float32),
     Scheme("fp4", 32, torch.uint8),
     Scheme("fp8", 128, torch.float32),
@@ -49,12 +50,13 @@ class _Bench:
         return Comparison(self.ops(tuning), self.dtype, self.device)
 
     def quantised_error(self) -> float:
-        """For one token, for a few, and expanded for the vendor's library."""
+        """In each height of tile, and expanded for the vendor's library."""
+        counts = (1, 13, 100) if self.device.type == "cuda" else (1, 13)  # the interpreter is slow
         expanding = self.ops(replace(self.tuning, four_bits=(), eight_bits=()))
         return max(
             QuantisedComparison(ops, self.dtype, self.device, scheme).product_error(count)
             for scheme in _SCHEMES
-            for ops, count in ((self.ops(), 1), (self.ops(), 13), (expanding, 3))
+            for ops, count in [*((self.ops(), n) for n in counts), (expanding, 3)]
         )
 
     def experts_error(self) -> float:
@@ -66,7 +68,8 @@ class _Bench:
         """The vendor's library, then each of our launch configurations, with a count of tokens."""
         yield self.compare(replace(self.tuning, products=())), 19
         for product in self.tuning.products:
-            only = replace(self.tuning, products=(product._replace(least=0),))
+            always = product._replace(least=0, least_inputs=0, even=False)
+            only = replace(self.tuning, products=(always,))
             yield self.compare(only), max(1, product.tokens - 3)
 
     def attention(self) -> TritonAttention:

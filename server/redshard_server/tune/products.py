@@ -41,7 +41,8 @@ class ProductContest:
         self.worth = matrices.nbytes / step_bytes
         self._deepest = max(32, 1 << (matrices.shape.inputs - 1).bit_length())
         if in_use := matrices.in_use(tuning, rung):
-            in_use = in_use._replace(least=0, repeats=1, depth=min(in_use.depth, self._deepest))
+            in_use = in_use._replace(least=0, least_inputs=0, even=False, repeats=1)
+            in_use = in_use._replace(depth=min(in_use.depth, self._deepest))
         self.starts = [in_use, *[None] * (not matrices.routed), *self._guesses()]
 
     def neighbours(self, product: Product | None) -> list[Product]:
