@@ -6,6 +6,7 @@ python -m tests.soak --requests 100000
 import argparse
 import asyncio
 import random
+import statistics
 import tempfile
 from collections import Counter
 from pathlib import Path
@@ -91,7 +92,7 @@ async def offer(server, http, requests, factor):
     engine = next(child for child in parent.children() if ENGINE_MODULE in child.cmdline())
 
     def cpu():
-        return {"API": sum(parent.cpu_times()[:2]), "engine": sum(engine.cpu_times()[:2])}
+        return {"seconds": sum(parent.cpu_times()[:2] + engine.cpu_times()[:2])}
 
     async def request():
         body = {"prompt": random.choices(range(VOCAB), k=8), "max_tokens": 32, "ignore_eos": True}
@@ -109,15 +110,18 @@ async def offer(server, http, requests, factor):
     return counts
 
 
-async def overload(server, http, requests, rounds=5):
-    """Compares replies for each CPU second of the server, as if both processes shared one core."""
-    totals, rates = {1: Counter(), 3: Counter()}, {}
-    for factor in [*totals] * rounds:
-        totals[factor].update(await offer(server, http, requests // rounds, factor))
-    for factor, counts in totals.items():
-        rates[factor] = counts[200] / (counts["API"] + counts["engine"])
-        print(f"{factor} times capacity:", {name: round(n, 1) for name, n in counts.items()})
-    print(f"{rates[1]:.0f} replies a CPU second at the peak, and {rates[3] / rates[1]:.1%} kept")
+async def overload(server, http, requests, rounds=9):
+    """Compares replies for each CPU second of the server, as if both processes shared one core.
+
+    Other work on the machine changes that rate too, so the two loads take turns.
+    """
+    kept = []
+    for _ in range(rounds):
+        both = [await offer(server, http, requests // rounds, factor) for factor in (1, 3)]
+        peak, loaded = (counts[200] / counts["seconds"] for counts in both)
+        kept.append(loaded / peak)
+        print(f"{peak:.0f} replies a second, then {loaded:.0f} with {both[1][429]} refusals")
+    print(f"{statistics.median(kept):.1%} kept, in rounds from {min(kept):.0%} to {max(kept):.0%}")
 
 
 async def run(folder, requests, parts=10, overload_requests=0):
