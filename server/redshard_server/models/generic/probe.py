@@ -1,5 +1,6 @@
 """Tries a loaded model: whether packing changes its results, and whether a graph can hold it."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -75,7 +76,8 @@ def waits_for_device(model: TransformersModel) -> bool:
     """Whether the host reads from the GPU during a step, which a graph cannot hold."""
     shape = (2, 1, model.heads.kv, PAGE_SIZE, model.heads.size)
     cache = LayerCache(*torch.zeros(shape, dtype=model.dtype, device=model.device))
-    torch.cuda.set_sync_debug_mode("error")
+    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
     try:
         for count in (1, 256):
             zeros = torch.zeros(count, dtype=torch.int32, device=model.device)
