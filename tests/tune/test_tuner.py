@@ -14,6 +14,7 @@ pytest.importorskip("triton")
 from redshard_kernels.gpu.launcher import Launcher
 from redshard_kernels.gpu.ops import TritonOps
 from redshard_kernels.gpu.products import TritonProducts
+from redshard_kernels.quantised import Quantised, Scheme
 from redshard_kernels.tuning import MODEST, Product, Shape
 from redshard_router.settings import Settings
 from redshard_server.models.load import open_model
@@ -202,6 +203,19 @@ def test_a_sweep_that_differs_from_the_twin_is_not_timed(machine, monkeypatch):
     contest = attention.SweepContest(attention.Workload(machine.rig, machine.setup), MODEST, "wide")
     assert contest.measure(MODEST.wide) == math.inf
     assert machine.timings == 0
+
+
+def test_a_lone_token_tries_quantised_weights_with_and_without_slices(machine):
+    machine.disconnect()
+    (dense, *_) = record(machine.ops, lambda: machine.worker.rehearse([1], []), 1)
+    (call, *_), scheme = dense.calls, Scheme("int4", 64, torch.float16)
+    weight = Quantised.empty(scheme, 4096, 4096, torch.device("meta"))
+    matrices = replace(dense, calls=[call._replace(linear=call.linear._replace(weight=weight))])
+    contest = ProductContest(machine.rig, MODEST, matrices, 1, 1)
+    (sliced,) = (tile for tile in contest.neighbours(contest.starts[-1]) if tile.slices > 1)
+    near = contest.neighbours(sliced)
+    assert {(tile.warps, tile.slices) for tile in near} == {(2, 2), (4, 4), (8, 8), (4, 1)}
+    assert {(tile.tokens, tile.splits) for tile in near} == {(1, 1)}
 
 
 def test_guesses_and_their_neighbours_fit_the_lds(machine):

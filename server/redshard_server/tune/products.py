@@ -48,25 +48,24 @@ class ProductContest:
     def neighbours(self, product: Product | None) -> list[Product]:
         if product is None:
             return []
-        deepest = self._deepest
-        if product.tokens == 1:
-            near = doubled(product, rows=(2, 32), warps=(1, 16), depth=(32, min(4096, deepest)))
+        if _is_plain_sum(product):
+            depths = (32, min(4096, self._deepest))
+            near = doubled(product, rows=(2, 32), warps=(1, 16), depth=depths)
         else:
-            depths, heights = (
-                (32, min(1024, deepest)),
-                (max(16, min(self.rung // 2, 64)), self.rung),
-            )
-            near = doubled(product, rows=(16, 256), depth=depths, tokens=heights)
+            depths, lowest = (32, min(1024, self._deepest)), max(16, min(self.rung // 2, 64))
+            near = doubled(product, rows=(16, 256), depth=depths, tokens=(lowest, self.rung))
             near += [  # a tile of the same size, in another form
                 other._replace(depth=depth)
                 for other in doubled(product, rows=(16, 256))
                 if depths[0] <= (depth := product.depth * product.rows // other.rows) <= depths[1]
             ]
             near += restaged(product, most=6)
-            near += [] if self.matrices.routed else doubled(product, splits=(1, 8))
             near += [_sliced(other, product.slices > 1) for other in doubled(product, warps=(1, 8))]
-            if not isinstance(self.matrices.first.weight, Tensor):
-                near.append(_sliced(product, product.slices == 1))
+            if product.tokens > 1 and not self.matrices.routed:
+                near += doubled(product, splits=(1, 8))
+        if not isinstance(self.matrices.first.weight, Tensor):
+            tile = product._replace(rows=max(16, product.rows), depth=min(1024, product.depth))
+            near.append(_sliced(tile, product.slices == 1))
         return [other for other in near if self._fits(other)]
 
     def launch(self, product: Product | None) -> None:
@@ -119,10 +118,15 @@ class ProductContest:
         """A cheap estimate that saves compiling. The driver has the last word."""
         linear = self.matrices.first
         row_bytes = min(2, linear.nbytes * 8 // (linear.outputs * linear.shape.inputs) / 8)
-        if product.tokens == 1:  # its sums are in registers
+        if _is_plain_sum(product):  # its sums are in registers
             return product.rows * product.depth * row_bytes <= 8192 * product.warps
         tile_bytes = (product.rows * row_bytes + product.tokens * 2) * product.depth
         return tile_bytes * max(1, product.stages - 1) <= self.rig.shared_bytes
+
+
+def _is_plain_sum(product: Product) -> bool:
+    """It makes no use of the matrix units."""
+    return product.tokens == product.slices == 1
 
 
 def _sliced(product: Product, sliced: bool) -> Product:
