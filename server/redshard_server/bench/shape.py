@@ -12,7 +12,8 @@ import msgspec
 from redshard_router.settings import StartupError
 from redshard_server.bench.errors import BenchError
 from redshard_server.bench.flags import DTYPE_BYTES
-from redshard_server.models.families import LINEAR, ConfigFile, family_of, parse_file
+from redshard_server.models.config_file import LINEAR, ConfigFile
+from redshard_server.models.families import family_of, parse_file
 
 
 class Context(NamedTuple):

@@ -9,17 +9,8 @@ import msgspec
 from redshard_kernels.delta.types import DeltaShape
 from redshard_kernels.types import CLAMPED_LIMIT, CLAMPED_SLOPE, Gate, Heads
 from redshard_router.settings import StartupError
-from redshard_server.models.families import (
-    FULL,
-    LINEAR,
-    SLIDING,
-    ConfigFile,
-    Experts,
-    Family,
-    Unsupported,
-    family_of,
-    parse_file,
-)
+from redshard_server.models.config_file import FULL, LINEAR, SLIDING, ConfigFile, Experts
+from redshard_server.models.families import Family, Unsupported, family_of, parse_file
 from redshard_server.models.rope import read_rope, rope_switch
 
 T = TypeVar("T")

@@ -10,7 +10,7 @@ from torch import Tensor
 from redshard_kernels.experts import Mixture
 from redshard_kernels.linear import Linear
 from redshard_server.models.base import ForwardBatch
-from redshard_server.models.families import Experts
+from redshard_server.models.config_file import Experts
 from redshard_server.models.layers import FeedForward, Part, Scope
 from redshard_server.models.place import Span
 

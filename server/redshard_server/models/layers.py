@@ -12,7 +12,7 @@ from redshard_kernels.twins import TorchOps
 from redshard_kernels.types import HeadNorms, Norm, Softmax
 from redshard_server.models.base import ForwardBatch
 from redshard_server.models.config import ModelConfig
-from redshard_server.models.families import SLIDING
+from redshard_server.models.config_file import SLIDING
 from redshard_server.models.place import Place, Span
 from redshard_server.models.rope import rope_table
 from redshard_server.models.weights import Parts, Weights

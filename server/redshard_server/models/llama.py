@@ -10,9 +10,9 @@ from redshard_kernels.twins import TorchOps
 from redshard_router.settings import StartupError
 from redshard_server.models.base import ForwardBatch
 from redshard_server.models.config import ModelConfig
+from redshard_server.models.config_file import LINEAR
 from redshard_server.models.delta_net import DeltaNet
 from redshard_server.models.experts import feed_forward
-from redshard_server.models.families import LINEAR
 from redshard_server.models.layers import Branch, Scope, SelfAttention, forward_sandwiched
 from redshard_server.models.place import Place
 from redshard_server.models.weights import Weights

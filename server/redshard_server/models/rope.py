@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from redshard_router.settings import StartupError
-from redshard_server.models.families import SLIDING, ConfigFile, Unsupported
+from redshard_server.models.config_file import SLIDING, ConfigFile
+from redshard_server.models.families import Unsupported
 
 
 def _llama3(frequency: Tensor, rope: dict[str, Any]) -> Tensor:
