@@ -45,10 +45,11 @@ class Cut(NamedTuple):
 
 
 CUTS = (
-    Cut(tokens=96, height=16, share=512, depth=128, stages=5, columns=256, warps=4),
-    Cut(tokens=1024, height=16, share=512, depth=128, stages=5, columns=256, warps=4),
-    Cut(tokens=2**31, height=64, share=4096, depth=128, stages=3, columns=128, warps=4),
+    Cut(tokens=96, height=16, share=512, depth=256, stages=3, columns=256, warps=4),
+    Cut(tokens=1024, height=16, share=1024, depth=128, stages=5, columns=256, warps=4),
+    Cut(tokens=2**31, height=32, share=4096, depth=128, stages=3, columns=256, warps=4),
 )
+"""Measured on Hopper. They also fit 64 KiB of LDS."""
 
 
 def cut_for(tokens: int) -> Cut:
