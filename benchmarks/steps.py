@@ -96,7 +96,8 @@ def main() -> None:
     parser.add_argument("cases", nargs="+")
     parser.add_argument("--profile", action="store_true", help="list the kernels of a step")
     args = parser.parse_args()
-    worker, capacity, _ = start_worker(Start(Settings(model=args.folder), args.folder, 2**30))
+    settings = Settings(model=args.folder, speculate=0)
+    worker, capacity, _ = start_worker(Start(settings, args.folder, 2**30))
     for case in args.cases:
         step = steady_state(watch := Stopwatch(worker), capacity, case)
         device, host = [], []

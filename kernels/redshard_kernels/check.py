@@ -88,7 +88,7 @@ class Comparison:
         return self._error(run, x, norm, mixture, rand(3 * count, _WIDTH), rand(count, 19))
 
     def inputs_error(self) -> float:
-        entries = [[2, 0, 1, 0], [0, 1, 600, 1], [3, 601, 5, 38], [0, 0, 0, 0], [0, 606, 0, 0]]
+        entries = [[2, 0, 1, -2], [0, 1, 600, -1], [3, 601, 5, 35], [0, 0, 0, 0], [0, 606, 0, 0]]
 
         def run(ops: TorchOps) -> list[Tensor]:
             rows = Rows(4, 800, 10, self.device, groups=2)
@@ -97,6 +97,17 @@ class Comparison:
             out, pages = rows.matrix.new_full((4, 640), -1), 200 + rows.tokens[:2, :45]
             ops.gather_inputs(rows, out.new_tensor(entries), pages, Inputs(out[0], out[1], out[2:]))
             return [out, rows.matrix]
+
+        return worst_error(run(self.ops), run(TorchOps()))
+
+    def drafts_error(self) -> float:
+        def run(ops: TorchOps) -> list[Tensor]:
+            rows = Rows(4, 2400, 10, self.device)
+            rows.tokens.random_(0, 3, generator=torch.Generator(self.device).manual_seed(0))
+            rows.computed[:, 0] = rows.matrix.new_tensor([2300, 1, 40, 9])
+            tables = [[0, 1, 2, 3, -1], [7, 3, 15, 0, 0]]
+            ops.draft_from_history(rows, *(rows.matrix.new_tensor(table) for table in tables))
+            return [rows.matrix]
 
         return worst_error(run(self.ops), run(TorchOps()))
 

@@ -33,6 +33,9 @@ class TorchOps:
     def gather_inputs(self, rows: Rows, entries: Tensor, pages: Tensor, out: Inputs) -> None:
         twin_inputs.gather_inputs(rows, entries, pages, out)
 
+    def draft_from_history(self, rows: Rows, picks: Tensor, depths: Tensor) -> None:
+        twin_inputs.draft_from_history(rows, picks, depths)
+
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         return F.rms_norm(x.to(norm.weight.dtype), x.shape[-1:], norm.weight, norm.eps).to(x.dtype)
 

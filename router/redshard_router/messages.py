@@ -34,6 +34,7 @@ class Start(Struct, frozen=True, tag=True):
     eos: frozenset[int] = frozenset()
     """What a grammar allows once it is satisfied."""
     adapters: AdapterRoom | None = None
+    draft_folder: str | None = None
 
 
 class Sampling(Struct, frozen=True):
@@ -164,6 +165,9 @@ class Update(Struct, tag=True):
     """`tokens[i]` belongs to request `ids[i]`. An id may repeat."""
     finished: list[Finished] = []
     preemptions: int = 0
+    drafted: int = 0
+    accepted: int = 0
+    """Of the tokens that were drafted."""
     step: tuple[StepKind, float] | None = None
     """The kind and device seconds of the step that ended, if one did."""
     step_bytes: int = 0

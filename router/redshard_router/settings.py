@@ -12,6 +12,7 @@ QuantizeName = Literal["int8", "fp8", "int4"]
 GenerationConfigName = Literal["auto", "vllm"]
 
 MAX_BODY_BYTES = 16 << 20
+MAX_DRAFTS = 15
 
 
 class StartupError(Exception):
@@ -68,6 +69,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     enforce_eager: bool = False
     quantize: QuantizeName | None = None
     auto_tune: bool = True
+    speculate: int | None = None
+    draft_model: str | None = None
     retune: bool = False
     """Has no flag. `redshard tune` sets it, to measure everything again with no limit on time."""
 
@@ -84,7 +87,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     max_model_len: int | None = None
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None
-    gpu_memory_utilization: float = 0.92
+    gpu_memory_utilization: float = 0.94
     kv_cache_tokens: int | None = None
     enable_prefix_caching: bool = True
 

@@ -9,6 +9,8 @@ from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any, TypeVar
 
+from redshard_router.settings import MAX_DRAFTS
+
 Number = TypeVar("Number", int, float)
 
 _MULTIPLES = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
@@ -39,6 +41,7 @@ def _multiplied(text: str) -> int:
 
 count = _number(_multiplied, lambda n: 0 < n < 2**31, "a positive integer, such as 4096 or 32k")
 port = _number(int, lambda n: 0 <= n <= 65535, "a port from 0 to 65535")
+drafts = _number(int, lambda n: 0 <= n <= MAX_DRAFTS, f"a number from 0 to {MAX_DRAFTS}")
 seconds = _number(int, lambda n: 0 <= n < 2**31, "a whole number of seconds")
 share = _number(float, lambda x: 0 < x <= 1, "above 0 and at most 1")
 

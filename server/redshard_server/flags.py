@@ -100,6 +100,9 @@ def add_settings_flags(parser: argparse.ArgumentParser) -> None:
     flag("--quantize", "round the weights while loading", choices=get_args(QuantizeName))
     flag("--auto-tune", "time kernels at the first start on an unmeasured GPU", action=switch)
 
+    flag("--speculate", "tokens to guess ahead; 0 is off", type=values.drafts, metavar="K")
+    flag("--draft-model", "a smaller model that guesses them", metavar="MODEL")
+
     flag("--tensor-parallel-size", "devices that share each layer (default: to fit)", **count)
     flag("--pipeline-parallel-size", "stages that share the layers (default: to fit)", **count)
     flag("--data-parallel-size", "replicas behind the port", **count)

@@ -101,6 +101,7 @@ TGI: dict[str, Rule] = {
         eetq="int8", bitsandbytes="int8", bitsandbytes_nf4="int4", bitsandbytes_fp4="int4"
     ),
     "--lora-adapters": Rule(_adapters),
+    "SPECULATE": _becomes("--speculate"),
     "PREFIX_CACHING": _turns("enable-prefix-caching"),
     "JSON_OUTPUT": _turns("json-output"),
     "--otlp-endpoint": _becomes("--otlp-traces-endpoint"),
@@ -108,7 +109,7 @@ TGI: dict[str, Rule] = {
     **_ignored(
         """--max-best-of --max-stop-sequences --max-top-n-tokens --max-client-batch-size
         --max-batch-total-tokens --max-waiting-tokens --waiting-served-ratio --validation-workers
-        --speculate --master-addr --master-port --shard-uds-path --watermark-gamma
+        --master-addr --master-port --shard-uds-path --watermark-gamma
         --watermark-delta --prometheus-port --usage-stats
         --ngrok-authtoken --ngrok-edge ATTENTION PREFILL_CHUNKING TGI_WIGGLE_ROOM
         ROCM_USE_FLASH_ATTN_V2_TRITON ROCM_USE_CUSTOM_PAGED_ATTN ROCM_USE_SKINNY_GEMM"""

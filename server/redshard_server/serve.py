@@ -11,6 +11,8 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from redshard_router.settings import Settings, StartupError
 from redshard_server.engine_process import ChildEngine
 from redshard_server.hub import resolve, resolve_adapter
@@ -32,6 +34,8 @@ def serve(settings: Settings) -> int:
             raise StartupError(
                 "torchrun serves one replica; start a job for each, and balance them"
             )
+        if settings.draft_model:
+            raise StartupError("a draft model cannot be used under torchrun")
         if job.rank:
             return job.follow(resolve(settings))
     with _listen(settings.host, settings.port) as listener, ExitStack() as stack:
@@ -68,7 +72,17 @@ async def _run_api(
     defaults = load_defaults(folder, tokenizer, only_eos=settings.generation_config == "vllm")
     eos = chats.form.stop_tokens(defaults.eos_token_id)
     adapters = Adapters(settings, partial(resolve_adapter, settings))
-    start = Start(settings.without_secrets(), str(folder), tokenizer.size, eos, adapters.room)
+    draft = None
+    if settings.draft_model and settings.speculate != 0:
+        draft = resolve(replace(settings, model=settings.draft_model, revision=None))
+        own = Tokenizer(draft)
+        ids = range(0, min(own.size, tokenizer.size), 50)
+        if any(own.token_bytes[token] != tokenizer.token_bytes[token] for token in ids):
+            raise StartupError(f"{settings.draft_model} has another vocabulary than the model")
+    start = Start(
+        settings.without_secrets(), str(folder), tokenizer.size, eos, adapters.room,
+        draft and str(draft),
+    )  # fmt: skip
     engine = EngineClient(children, start, metrics)
     await engine.start()
     try:

@@ -1,5 +1,6 @@
 """A worker whose cache holds tokens in place of keys, so that any wrong page changes the output."""
 
+import random
 import zlib
 from array import array
 from types import SimpleNamespace
@@ -63,7 +64,10 @@ class FakeWorker:
         self.slots, self.states = {}, {}
         self.tokens, self.tables, self.computed, self.state = {}, {}, {}, {}
         self.allowed, self.masked_until = {}, {}
-        self.plans = []
+        self.plans, self.luck = [], random.Random(0)
+
+    def seconds(self, plan):
+        return 0.001
 
     def slot(self, row, position, group):
         index, offset = divmod(position, self.capacity.page_size)
@@ -89,49 +93,64 @@ class FakeWorker:
             self.masked_until[admission.row] = admission.masked_until
         for source, target in plan.copies:
             self.states[target] = self.states[source]
-        entries = list(zip(plan.rows, plan.starts, plan.counts, strict=True))
+        starts = [self.computed[row] for row in plan.rows]
+        assert all(0 <= a - b <= plan.slack for a, b in zip(plan.starts, starts, strict=True))
+        for row, drafts in zip(plan.rows, plan.drafts, strict=False):
+            assert not drafts or len(self.tokens[row]) == self.computed[row] + 1
+            for _ in range(drafts):
+                right = max(0, next_token(self.tokens[row]))
+                self.tokens[row].append(right if self.luck.random() < 0.8 else 1)
+        entries = list(zip(plan.rows, starts, plan.counts, strict=True))
         for group in range(len(self.capacity.windows)):
-            self.run_group(entries, group, iter(plan.pages[group]))
+            self.run_group(entries, group, plan)
         for row, start, count in entries:
-            assert start == self.computed[row]
             self.computed[row] += count
             if self.capacity.states:
                 assert 1 <= self.state[row] <= self.capacity.states
                 assert not start or self.states[self.state[row]] == self.tokens[row][:start]
                 self.states[self.state[row]] = self.tokens[row][: start + count]
         if self.capacity.stages > 1:
-            assert plan.last_tokens == [self.tokens[r][self.computed[r] - 1] for r in plan.rows]
+            for (row, start, _), recent in zip(entries, plan.recent, strict=True):
+                assert recent == self.tokens[row][start + 1 - len(recent) : start + 1] != []
         for first, stop, length in plan.shared:
-            assert length <= min(plan.starts[first:stop])
+            assert length <= min(starts[first:stop])
             assert len({tuple(self.context(row, length)) for row in plan.rows[first:stop]}) == 1
 
-    def run_group(self, entries, group, begun):
+    def run_group(self, entries, group, plan):
         """Stores every entry's tokens, and then reads all that each can see."""
-        for row, start, count in entries:
+        for (row, start, count), shift in zip(entries, plan.page_shifts, strict=True):
             for position in range(start, start + count):
-                if position % self.capacity.page_size == 0:
-                    self.tables[row][group].append(page := next(begun))
+                index, offset = divmod(position, self.capacity.page_size)
+                if not offset:
+                    assert index + shift >= 0
+                    self.tables[row][group][index:] = [page := plan.pages[group][index + shift]]
                     assert 1 <= page <= self.capacity.pages
                 self.slots[self.slot(row, position, group)] = group, self.tokens[row][position]
-        assert not list(begun)
         window = self.capacity.windows[group]
         for row, start, count in entries if group else ():
             oldest, stop = max(0, start - window + 1) if window else 0, start + count
             assert self.context(row, stop, oldest, group) == self.tokens[row][oldest:stop]
 
     def sample(self, masks):
-        plan, result = self.plans[-1], StepResult([], 0.001)
+        plan, result = self.plans[-1], StepResult([], self.seconds(self.plans[-1]))
         for row, mask in zip(plan.masked, [] if masks is None else masks, strict=True):
             self.allowed[row] = [token for token in range(VOCAB) if mask[0] >> token & 1]
         for pick, row in enumerate(plan.rows[entry] for entry in plan.sampled):
             assert self.computed[row] == len(self.tokens[row])
-            context = self.context(row, self.computed[row])
-            masked = len(context) < self.masked_until[row]
-            token = next_token(context, self.allowed[row] if masked else range(VOCAB))
-            result.tokens.append(token)
-            self.tokens[row].append(max(token, 0))
-            if plan.tops and plan.tops[pick] >= 0:
-                result.scores.append(score(context, token, plan.tops[pick]))
+            known = self.computed[row] - (plan.drafts[pick] if plan.drafts else 0)
+            drafts, self.tokens[row] = self.tokens[row][known:], self.tokens[row][:known]
+            for accepted, draft in enumerate([*drafts, None]):
+                self.computed[row] = known + accepted
+                context = self.context(row, self.computed[row])
+                masked = len(context) < self.masked_until[row]
+                token = next_token(context, self.allowed[row] if masked else range(VOCAB))
+                result.tokens.append(token)
+                self.tokens[row].append(max(token, 0))
+                if plan.tops and plan.tops[pick] >= 0:
+                    result.scores.append(score(context, token, plan.tops[pick]))
+                if token != draft:
+                    break
+            result.accepted += [accepted] * bool(plan.drafts)
         for part in plan.scorings:
             assert 0 <= part.skip <= plan.counts[part.entry] - len(part.targets)
             row, first = plan.rows[part.entry], plan.starts[part.entry] + part.skip + 1

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from redshard_router.engine import grammars, sharing, states
 from redshard_router.engine.grammars import Grammars
 from redshard_router.engine.loop import StepLoop
-from redshard_router.engine.plan import Capacity
+from redshard_router.engine.plan import Capacity, Drafting
 from redshard_router.engine.scheduler import Scheduler
 from redshard_router.engine.sequence import Sequence
 from redshard_router.engine.tables import most_pages
@@ -65,6 +65,7 @@ class Harness:
         tables = (table for sequence in self.scheduler.running for table in sequence.tables)
         held = Counter(page for table in tables for page in table if page)
         assert sorted([*pool.free, *pool.idle, *held]) == list(range(1, pool.size + 1))
+        assert pool.shared == held.total() - len(held)
         assert pool.holders == [held[page] for page in range(pool.size + 1)]
 
     def run(self, *requests):
@@ -114,7 +115,11 @@ def test_random_arrivals_aborts_and_preemptions(seed, overlap, stages, monkeypat
     windows = [(0,), (0,), (0, 9), (0, 0, 3, 14), (0,)][seed % 5]
     pages = most_pages(windows, 4, 94) + rng.randint(0, 16)
     slots = 7 * (seed % 5 == 4)
-    harness = Harness(overlap, pages=pages, windows=windows, states=slots, stages=stages)
+    depths = [None, (3,), (1, 3, 7)][seed % 3 * (not slots)]
+    drafting = depths and Drafting(depths=depths, tokens=24, from_history=seed > 15)
+    harness = Harness(
+        overlap, pages=pages, windows=windows, states=slots, stages=stages, drafting=drafting
+    )
     stems = [rng.choices(range(VOCAB), k=40) for _ in range(2)]
     stems.append(stems[0][:16] + stems[1][:24])
     requests = []
@@ -149,6 +154,7 @@ def test_random_arrivals_aborts_and_preemptions(seed, overlap, stages, monkeypat
         wanted = expected_scores(request.prompt + output, len(request.prompt), request.logprobs)
         assert harness.scores[request.id] == wanted
     assert harness.preemptions and any(harness.cached.values())
+    assert not drafting or any(plan.drafts for plan in harness.worker.plans)
     assert "abort" in harness.reasons.values()
     assert stages > 1 or any(plan.shared for plan in harness.worker.plans)
     assert (harness.last.running, harness.last.waiting, harness.last.kv_usage) == (0, 0, 0)

@@ -54,6 +54,12 @@ def test_scale_soft_cap_and_sinks(window, dtype):
     assert matches_twin(triton_attention(HEADS, dtype), HEADS, dtype, window, plain=False)
 
 
+@pytest.mark.parametrize("window", [0, 40])
+def test_starts_that_are_too_high_for_drafts_in_flight(window):
+    backend, entries = triton_attention(HEADS, torch.float32), [(70, 1), (300, 16), (54, 4), (0, 1)]
+    assert matches_twin(backend, HEADS, torch.float32, window, entries, slack=15)
+
+
 def test_the_check_catches_a_backend_that_ignores_the_window():
     class Careless:
         def prepare(self, layout):

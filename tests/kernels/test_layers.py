@@ -39,6 +39,10 @@ def test_qkv_with_rope_and_cache_write(dtype, product, count, head_norms):
     assert compare(dtype, product).qkv_error(count, head_norms) < TOLERANCE[dtype]
 
 
+def test_drafts_from_history():
+    assert Comparison(triton_ops(), torch.float32, DEVICE).drafts_error() == 0
+
+
 def test_gather_inputs():
     assert compare(torch.float32).inputs_error() == 0
 

@@ -84,10 +84,12 @@ def greedy(model, prompt, count):
 
 
 class Engine:
-    def __init__(self, folder, tokenizer_size=2**30, **settings):
-        settings = Settings(model="test", **{"kv_cache_tokens": 4096} | settings)
+    def __init__(self, folder, tokenizer_size=2**30, draft=None, **settings):
+        settings = Settings(
+            model="test", **{"kv_cache_tokens": 4096, "speculate": None if draft else 0} | settings
+        )
         self.worker, self.capacity, self.ready = start_worker(
-            Start(settings, str(folder), tokenizer_size)
+            Start(settings, str(folder), tokenizer_size, draft_folder=draft and str(draft))
         )
         self.loop = StepLoop(
             Scheduler(self.capacity, Grammars(partial(grammar_vocabulary, folder))), self.worker

@@ -30,6 +30,8 @@ class Layout:
     """Entries `first` up to `stop` have the same first `length` keys. Outer runs come first."""
     window: int = 0
     """How many keys a token sees, its own included, or 0 for all. Older pages may be gone."""
+    slack: int = 0
+    """The starts of entries that decode may be too high by this much. Their positions are true."""
 
     @cached_property
     def firsts(self) -> Ints:

@@ -1,6 +1,7 @@
 """Compares a backend with the twin on the device, on a step that takes all its paths."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -22,6 +23,7 @@ def attention_error(
     shared: Sequence[tuple[int, int, int]] = (),
     padding: int = 0,
     plain: bool = True,
+    slack: int = 0,
 ) -> float:
     """The worst token's relative error, over entries of (cached tokens, new tokens).
 
@@ -61,7 +63,7 @@ def attention_error(
     positions = torch.from_numpy(np.concatenate(places)).to(device, torch.int32)
 
     def run(attention: Attention, precision: torch.dtype) -> torch.Tensor:
-        tables, bind = attention.prepare(layout)
+        tables, bind = attention.prepare(replace(layout, starts=starts + slack, slack=slack))
         attend = bind([torch.from_numpy(table).to(device) for table in tables], positions, pages)
         out = attend(queries.to(precision), LayerCache(*both.to(precision)), softmax)
         return out[: layout.tokens - padding].float()

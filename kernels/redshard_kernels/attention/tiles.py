@@ -48,7 +48,7 @@ class Tiler:
         spans[:, ROW], spans[:, STOP] = layout.rows, layout.starts + layout.counts
         prefixes = []
         if layout.window:
-            spans[:, START] = layout.oldest // PAGE_SIZE * PAGE_SIZE
+            spans[:, START] = np.maximum(0, layout.oldest - layout.slack) // PAGE_SIZE * PAGE_SIZE
         for first, stop, length in layout.shared:
             if layout.window and layout.oldest[first:stop].any():
                 continue
@@ -62,7 +62,7 @@ class Tiler:
         parts = np.zeros(layout.tokens, np.int32)
         wide = np.zeros((0, 6), np.int32)
         if prefixes or is_wide.any():
-            wide = self._cut_wide(prefixes, spans[is_wide].tolist(), parts, layout.window)
+            wide = self._cut_wide(prefixes, spans[is_wide].tolist(), parts, layout)
             spans = spans[~is_wide]
         narrow = self._cut_narrow(spans, parts)
 
@@ -103,7 +103,7 @@ class Tiler:
         return _split(spans, pieces)
 
     def _cut_wide(
-        self, prefixes: list[list[int]], chunks: list[list[int]], parts: Ints, window: int
+        self, prefixes: list[list[int]], chunks: list[list[int]], parts: Ints, layout: Layout
     ) -> Ints:
         size, blocks = self.wide.tokens, []
         for first, count, row, start, stop, _ in prefixes:
@@ -112,8 +112,9 @@ class Tiler:
         for first, count, row, start, stop, _ in chunks:
             for at in range(0, count, size):
                 later = max(0, count - at - size)  # no token sees the keys of later ones
-                if window:
-                    start = max(start, (stop - count + at - window + 1) // PAGE_SIZE * PAGE_SIZE)
+                if layout.window:
+                    oldest = stop - count + at - layout.slack - layout.window + 1
+                    start = max(start, oldest // PAGE_SIZE * PAGE_SIZE)
                 blocks.append([first + at, count - at - later, row, start, stop - later, 0])
         spans = np.array(blocks, np.int32)
         pieces = _pieces(spans, self.wide.fill, self.wide.shortest)
@@ -134,7 +135,7 @@ class SteadyTiler:
 
     def cut(self, layout: Layout) -> list[Ints]:
         """The next call may change the result."""
-        if layout.firsts[-1] != len(layout.rows):
+        if layout.firsts[-1] != len(layout.rows) or layout.slack:
             return self.tiler.cut(layout)
         step, starts = (layout.tokens, layout.rows.tobytes(), layout.shared), layout.starts
         if self._expected == (step, starts.tobytes()) and self._uses < _REUSES:

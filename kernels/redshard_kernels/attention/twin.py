@@ -20,7 +20,7 @@ class TorchAttention:
 
     def prepare(self, layout: Layout) -> Prepared:
         def bind(_: list[Tensor], positions: Tensor, pages: Tensor) -> Attend:
-            batches = [_Batch(self.heads, layout, entries, pages) for entries in _alike(layout)]
+            batches = [_Batch(self.heads, layout, own, positions, pages) for own in _alike(layout)]
 
             def attend(queries: Tensor, cache: LayerCache, softmax: Softmax) -> Tensor:
                 out = queries.new_zeros(len(queries), self.heads.query * self.heads.size)
@@ -52,12 +52,16 @@ def _alike(layout: Layout) -> list[list[int]]:
 
 
 class _Batch:
-    def __init__(self, heads: Heads, layout: Layout, entries: list[int], pages: Tensor) -> None:
+    def __init__(
+        self, heads: Heads, layout: Layout, entries: list[int], positions: Tensor, pages: Tensor
+    ) -> None:
         device, count = pages.device, int(layout.counts[entries[0]])
-        row, start, first, oldest = (
+        row, first = (
             torch.from_numpy(column[entries]).to(device)[:, None]
-            for column in (layout.rows, layout.starts, layout.firsts, layout.oldest)
+            for column in (layout.rows, layout.firsts)
         )
+        start = positions[first]
+        oldest = (start - layout.window + 1).clamp(min=0) if layout.window else 0 * start
         offsets = torch.arange(count, device=device)
         longest = int((layout.starts - layout.oldest)[entries].max()) + count
         keys = (oldest + torch.arange(longest, device=device))[:, None]

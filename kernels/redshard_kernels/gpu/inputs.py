@@ -6,6 +6,7 @@ from torch import Tensor
 
 from redshard_kernels.gpu.launcher import Launcher
 from redshard_kernels.rows import Rows
+from redshard_kernels.twin_inputs import LONGEST_MATCH
 from redshard_kernels.types import PAGE_SIZE, Inputs
 
 
@@ -14,6 +15,13 @@ def gather(launch: Launcher, rows: Rows, entries: Tensor, pages: Tensor, out: In
         gather_inputs, (len(entries),), entries, pages, rows.computed, rows.pages, rows.tokens,
         rows.stride, rows.pages.stride(1), pages.stride(0), *out, out.slots.stride(0),
         len(out.tokens), GROUPS=len(pages), PAGE=PAGE_SIZE, BLOCK=512,
+    )  # fmt: skip
+
+
+def draft(launch: Launcher, rows: Rows, picks: Tensor, depths: Tensor) -> None:
+    launch(
+        draft_from_history, (len(picks),), picks, depths, rows.computed, rows.tokens, rows.stride,
+        LONGEST=LONGEST_MATCH, BLOCK=2048, num_warps=8,
     )  # fmt: skip
 
 
@@ -53,9 +61,38 @@ def gather_inputs(
         new = real & (index >= known)
         for group in tl.static_range(GROUPS):
             table = tables + row * row_stride + group * table_stride + index
-            page = tl.load(own + group * begun_stride + index - known, mask=new, other=0)
+            page = tl.load(own + group * begun_stride + index, mask=new, other=0)
             page += tl.load(table, mask=real & ~new, other=0)
             tl.store(table, page, mask=new & (offset == 0))
             tl.store(slots + group * slots_stride + first + at, page * PAGE + offset, at < span)
     tl.debug_barrier()  # every thread has read the old length
     tl.store(computed + row * row_stride, start + count, mask=count > 0)
+
+
+@triton.jit
+def draft_from_history(
+    picks: tl.tensor,
+    depths: tl.tensor,
+    computed: tl.tensor,
+    history: tl.tensor,
+    row_stride: tl.tensor,
+    LONGEST: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    depth = tl.load(depths + tl.program_id(0))
+    if depth == 0:
+        return
+    row = tl.load(picks + tl.program_id(0)).to(tl.int64) * row_stride
+    tokens, last = history + row, tl.load(computed + row)
+    best = tl.zeros((BLOCK,), tl.int32)  # a match's length, above the place where it ends
+    for block in range(0, last, BLOCK):
+        end = block + tl.arange(0, BLOCK)
+        matching, length = end < last, tl.zeros((BLOCK,), tl.int32)
+        for back in tl.static_range(LONGEST):
+            earlier = tl.load(tokens + end - back, mask=(end >= back) & (end < last), other=-1)
+            matching &= (end >= back) & (earlier == tl.load(tokens + tl.maximum(last - back, 0)))
+            length += matching.to(tl.int32)
+        best = tl.maximum(best, tl.where(end < last, length << 26 | end, 0))
+    period = last - (tl.max(best) & (1 << 26) - 1)
+    for step in range(depth):
+        tl.store(tokens + last + 1 + step, tl.load(tokens + last + 1 - period + step % period))

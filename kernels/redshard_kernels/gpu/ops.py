@@ -32,6 +32,9 @@ class TritonOps(TorchOps):
     def gather_inputs(self, rows: Rows, entries: Tensor, pages: Tensor, out: Inputs) -> None:
         inputs.gather(self.launch, rows, entries, pages, out)
 
+    def draft_from_history(self, rows: Rows, picks: Tensor, depths: Tensor) -> None:
+        inputs.draft(self.launch, rows, picks, depths)
+
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         self._by_token(pointwise.rms_norm, x, norm.weight, out := torch.empty_like(x), norm.eps)
         return out

@@ -48,6 +48,7 @@ def attend_tiles(
     at = ((token.to(tl.int64) * HEADS + head) * SIZE)[:, None] + column
     q = tl.load(queries + at, mask=mask, other=0.0)
     position = tl.load(positions + token)
+    stop = tl.minimum(stop, tl.load(positions + first + count - 1) + 1)  # see `Layout.slack`
     slot = (tl.load(places + token * 2) + part) * HEADS + head
 
     table, head_offset = pages + row.to(tl.int64) * row_stride, kv_head * PAGE * SIZE

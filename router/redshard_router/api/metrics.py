@@ -36,7 +36,7 @@ class Metrics:
         self.prompt_tokens = 0
         self.cached_tokens = 0
         self.generation_tokens = 0
-        self.preemptions = 0
+        self.preemptions = self.drafted = self.accepted = 0
         self.read_bytes = 0
         self.restarts = 0
         self.adapters: Callable[[], Family] | None = None
@@ -53,6 +53,8 @@ class Metrics:
     def record(self, update: Update) -> None:
         """Count what an update says of its engine as a whole."""
         self.preemptions += update.preemptions
+        self.drafted += update.drafted
+        self.accepted += update.accepted
         if update.step is not None:
             kind, seconds = update.step
             self.steps[kind].observe(seconds)
@@ -88,6 +90,8 @@ class Metrics:
             ("prefix_cache_hit_tokens", "Prompt tokens found in the cache.", self.cached_tokens),
             ("generation_tokens", "Tokens generated for clients.", self.generation_tokens),
             ("preemptions", "Times that a request gave up its pages.", self.preemptions),
+            ("draft_tokens", "Tokens that were guessed ahead.", self.drafted),
+            ("draft_tokens_accepted", "Those guesses that were right.", self.accepted),
             ("decode_read_bytes", "Weights and KV read by decode steps.", self.read_bytes),
             ("engine_restarts", "Times that the engine died or stalled.", self.restarts),
         ):

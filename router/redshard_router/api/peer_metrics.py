@@ -35,6 +35,8 @@ ALIASES = {
     "vllm:prefix_cache_hits_total": Alias("prefix_cache_hit_tokens_total"),
     "vllm:generation_tokens_total": Alias("generation_tokens_total"),
     "vllm:num_preemptions_total": Alias("preemptions_total"),
+    "vllm:spec_decode_num_draft_tokens_total": Alias("draft_tokens_total"),
+    "vllm:spec_decode_num_accepted_tokens_total": Alias("draft_tokens_accepted_total"),
     "vllm:request_success_total": Alias("requests_total", "finished_reason", _FINISHED),
     "vllm:time_to_first_token_seconds": Alias("time_to_first_token_seconds"),
     "vllm:inter_token_latency_seconds": Alias("inter_token_seconds"),

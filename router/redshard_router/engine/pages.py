@@ -18,6 +18,8 @@ class PagePool:
     def __init__(self, pages: int) -> None:
         self.size = pages
         self.holders = [0] * (pages + 1)
+        self.shared = 0
+        """Holds on pages, beyond the first on each."""
         self.free = list(range(pages, 0, -1))
         self.idle: OrderedDict[int, None] = OrderedDict()
         self._nodes: dict[tuple[Name, bytes], tuple[int, int]] = {}
@@ -47,7 +49,9 @@ class PagePool:
 
     def hold(self, pages: list[int]) -> None:
         for page in pages:
-            if not self.holders[page]:
+            if self.holders[page]:
+                self.shared += 1
+            else:
                 del self.idle[page]
             self.holders[page] += 1
 
@@ -61,8 +65,8 @@ class PagePool:
         for page in reversed(pages):  # so that a prefix is evicted from its end
             self.holders[page] -= 1
             if self.holders[page]:
-                continue
-            if page in self._keys:
+                self.shared -= 1
+            elif page in self._keys:
                 self.idle[page] = None
             else:
                 self.free.append(page)

@@ -16,6 +16,17 @@ NO_TOKEN = -1
 """Sampled for a row whose logits are not finite."""
 
 
+class Drafting(Struct, frozen=True, kw_only=True):
+    """The guesses that a worker can make at a row's next tokens, and check in one pass."""
+
+    depths: tuple[int, ...]
+    """A step has one of these as the most drafts for a row. Of several, the scheduler chooses."""
+    tokens: int
+    """The most in such a step, if every row has that many."""
+    from_history: bool
+    """The guesses copy what followed the row's last tokens before."""
+
+
 class Capacity(Struct, frozen=True, kw_only=True):
     """What a worker can hold. The scheduler stays within it."""
 
@@ -40,6 +51,7 @@ class Capacity(Struct, frozen=True, kw_only=True):
     page_bytes: int = 0
     stages: int = 1
     """Of a pipeline. Past one, a step's tokens reach later steps only through the scheduler."""
+    drafting: Drafting | None = None
 
 
 class Admission(Struct):
@@ -79,7 +91,9 @@ class StepPlan(Struct):
     starts: list[int]
     counts: list[int]
     pages: list[list[int]]
-    """For each group, the pages that the step begins to fill, entry by entry."""
+    """For each group, the pages that the step may begin to fill, entry by entry."""
+    page_shifts: list[int]
+    """For each entry, what takes such a page's index in its table to its index in that list."""
     sampled: list[int]
     """The entries that reach the end of their known tokens, and so draw a new one."""
     admissions: list[Admission] = []
@@ -94,22 +108,28 @@ class StepPlan(Struct):
     """The rows that get a new mask before they are sampled."""
     copies: list[tuple[int, int]] = []
     """From one slot of recurrent state to another, in this order and before the pass."""
-    last_tokens: list[int] = []
-    """Each entry's last token, for a pipeline, whose first stage has not seen it drawn."""
+    recent: list[list[int]] = []
+    """Each entry's tokens up to its first, for a pipeline, whose early stages see none drawn."""
     adapters: list[int] = []
     """Each entry's adapter slot, or -1 for none. Empty if none has one."""
     loads: dict[int, dict[str, Module]] = {}
     """The adapters that go into slots before the pass."""
+    drafts: list[int] = []
+    """How many of each entry's tokens the worker is to guess. If any, all entries are sampled."""
+    slack: int = 0
+    """A start may be too high by this much: it counts the drafts of a step still in flight."""
 
 
 class StepResult(Struct):
     tokens: list[int]
-    """One for each of the plan's sampled entries."""
+    """For each of the plan's sampled entries: the drafts that were right, and one more."""
     seconds: float
     scores: list[Score] = []
-    """One for each of `StepPlan.tops` that is not -1."""
+    """One for each of those whose number in `StepPlan.tops` is not -1."""
     prompt_scores: list[list[Score]] = []
     """One list for each scoring."""
+    accepted: list[int] = []
+    """For each of `StepPlan.drafts`, how many were right."""
 
 
 class PendingStep(Protocol):

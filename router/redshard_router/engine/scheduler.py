@@ -8,28 +8,20 @@ import time
 from bisect import insort
 from collections import deque
 from operator import attrgetter
-from typing import NamedTuple
 
+from redshard_router.engine import sharing
 from redshard_router.engine.adapters import AdapterSlots
 from redshard_router.engine.budget import prompt_share, step_budget
 from redshard_router.engine.grammars import Grammars
+from redshard_router.engine.layout import Step, lay_out
 from redshard_router.engine.plan import NO_TOKEN, Admission, Capacity, Masks, StepPlan, StepResult
 from redshard_router.engine.sequence import Sequence
-from redshard_router.engine.sharing import order_by_prefix
+from redshard_router.engine.speculation import Speculation
 from redshard_router.engine.tables import Tables
-from redshard_router.messages import Finished, FinishReason, Request, Started, StepKind, Update
+from redshard_router.messages import Finished, FinishReason, Request, Started, Update
 
-MAX_SHARING_CHUNK = 256
-"""A longer chunk is bound by arithmetic, and gains nothing from reading a prefix with others."""
 NOT_FINITE = "the model produced NaN or infinite logits; with float16, try --dtype bfloat16"
 _PRECEDENCE = attrgetter("precedence")
-
-
-class _InFlight(NamedTuple):
-    kind: StepKind
-    read_bytes: int
-    sampled: list[Sequence]
-    scored: list[Sequence]
 
 
 class Scheduler:
@@ -39,13 +31,14 @@ class Scheduler:
         self.tables = Tables(capacity, prefix_caching)
         self.pool = self.tables.pool
         self.adapters = AdapterSlots(capacity.adapters)
+        self.speculation = capacity.drafting and Speculation(capacity.drafting, self.tables)
         self.waiting: list[Sequence] = []  # both by priority, and then oldest first
         self.running: list[Sequence] = []
         self._arrivals = itertools.count()
         self._open: dict[int, Sequence] = {}
         self._free_rows = list(reversed(range(capacity.rows)))
         self._prompts: list[Sequence] = []  # those that had a chunk in the last step
-        self._in_flight: deque[_InFlight] = deque()
+        self._in_flight: deque[Step] = deque()
         self._update = Update()
 
     def add(self, request: Request) -> None:
@@ -70,7 +63,7 @@ class Scheduler:
             return None
         admissions: list[Admission] = []
         counts = {s: 1 for s in active if s.length - s.scheduled == 1}
-        unfinished = [s for s in active if s not in counts]
+        unfinished = [s for s in active if s not in counts] if len(counts) < len(active) else []
         if (stages := self.capacity.stages) > 1:  # so that each stage has a step of the same size
             confirmed = [s for s in counts if s.length == len(s.tokens)]
             counts = dict.fromkeys(confirmed[: -(-len(counts) // stages)], 1)
@@ -92,7 +85,7 @@ class Scheduler:
             ((sequence, count),) = counts.items()
             wanted = min(count + budget, sequence.length - sequence.scheduled)
             counts[sequence] = self._grant(sequence, wanted)
-        return self._lay_out(counts, decodes, admissions) if counts else None
+        return self._launch(counts, decodes, admissions) if counts else None
 
     def masks(self) -> Masks:
         """For the last plan's masked rows, whose earlier steps must have been committed."""
@@ -105,7 +98,10 @@ class Scheduler:
         for sequence, prompt_scores in zip(step.scored, result.prompt_scores, strict=True):
             if not sequence.finished:
                 update.prompt_scores.append((sequence.request.id, prompt_scores))
-        for sequence, token in zip(step.sampled, result.tokens, strict=True):
+        drawn = self.speculation.judge(step, result) if self.speculation else step.sampled
+        update.drafted += sum(step.plan.drafts)
+        update.accepted += sum(result.accepted)
+        for sequence, token in zip(drawn, result.tokens, strict=True):
             request, guide = sequence.request, sequence.guide
             score = None if request.logprobs is None else next(scores)
             if sequence.finished:
@@ -129,44 +125,21 @@ class Scheduler:
             elif len(sequence.tokens) == sequence.limit:
                 self._finish(sequence, "length")
 
-    def _lay_out(
+    def _launch(
         self, counts: dict[Sequence, int], decodes: int, admissions: list[Admission]
     ) -> StepPlan:
-        page_size = self.capacity.page_size
-        short = [s for s, count in counts.items() if count <= MAX_SHARING_CHUNK]
-        ordered, shared = order_by_prefix(short, page_size)
-        ordered += [s for s, count in counts.items() if count > MAX_SHARING_CHUNK]
-        plan = StepPlan([], [], [], [[] for _ in self.capacity.windows], [], admissions, shared)
-        plan.adapters, plan.loads = self.adapters.of_step(ordered)
+        capacity, pool, speculation = self.capacity, self.pool, self.speculation
+        shape = speculation.add_drafts(counts) if speculation and decodes == len(counts) else None
+        shared = pool.shared * capacity.page_size >= sharing.MIN_SAVING
+        self._in_flight.append(step := lay_out(capacity, counts, decodes, shared))
+        step.shape, plan = shape, step.plan
+        if step.kind == "decode":  # which reads each page that is held, once
+            held = (pool.size - pool.available) * capacity.page_bytes
+            step.read_bytes = capacity.weight_bytes + held
+        plan.admissions = admissions
+        plan.adapters, plan.loads = self.adapters.of_step(step.entries)
         if self.tables.states:
             plan.copies = self.tables.states.take_copies()
-        kind: StepKind = "decode" if decodes == len(counts) else "mixed" if decodes else "prefill"
-        # Decoding reads each page that is held. One that requests share counts once.
-        held = (self.pool.size - self.pool.available) * self.capacity.page_bytes
-        read_bytes = self.capacity.weight_bytes + held if kind == "decode" else 0
-        self._in_flight.append(step := _InFlight(kind, read_bytes, [], []))
-        for entry, sequence in enumerate(ordered):
-            start, count = sequence.scheduled, counts[sequence]
-            if sequence.unscored and (scoring := sequence.take_scoring(entry, count)):
-                plan.scorings.append(scoring)
-                step.scored.append(sequence)
-            plan.rows.append(sequence.row)
-            plan.starts.append(start)
-            plan.counts.append(count)
-            sequence.scheduled += count
-            if -start % page_size < count:
-                for pages, table in zip(plan.pages, sequence.tables, strict=True):
-                    pages += table[-(-start // page_size) :]
-            if sequence.scheduled == sequence.length:
-                sequence.length += 1
-                plan.sampled.append(entry)
-                step.sampled.append(sequence)
-        plan.masked = [s.row for s in step.sampled if s.guide]
-        if self.capacity.stages > 1:
-            plan.last_tokens = [s.tokens[s.scheduled - 1] for s in ordered]
-        tops = [s.request.logprobs for s in step.sampled]
-        if tops.count(None) < len(tops):
-            plan.tops = [-1 if top is None else top for top in tops]
         return plan
 
     def _make_room(self) -> list[Sequence] | None:

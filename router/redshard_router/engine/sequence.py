@@ -21,6 +21,10 @@ class Sequence:
         self.limit = len(request.prompt) + request.max_tokens
         self.length = len(self.tokens)
         """Confirmed tokens, and those that steps in flight will draw."""
+        self.slack = 0
+        """How many of those, and of `scheduled`, are drafts that may yet be rejected."""
+        self.right = self.tried = 0.0
+        """Fading counts of its drafts, up to the first wrong one of each step."""
         self.unscored = 0 if request.prompt_logprobs is None else len(request.prompt) - 1
         """How many tokens at the prompt's end still need a score."""
         self.started = False

@@ -79,6 +79,8 @@ class Tables:
         """Gives it pages for the tokens before `stop`. Returns where it has to stop instead."""
         if sequence.marks:
             stop = min(stop, sequence.marks[-1])
+        if self._switch and not sequence.rope_shift:
+            stop = min(stop, self._switch)
         wanted = -(-stop // self.size) - len(sequence.pages)
         new = range(min(wanted, self.pool.available // len(self.windows)))
         for table in sequence.tables:
@@ -88,7 +90,7 @@ class Tables:
     def settle(self, sequence: Sequence) -> None:
         """Lets go of what its next token does not see. No step may be half planned."""
         for table, window in zip(sequence.tables, self.windows, strict=True):
-            start = stop = self._behind(window, sequence.scheduled)
+            start = stop = self._behind(window, sequence.scheduled - sequence.slack)
             while start and table[start - 1]:
                 start -= 1
             if start < stop:

@@ -30,8 +30,8 @@ class Stage:
             self._gather = self._needs_whole_rows(plan) or False not in self.worker.head.routes
             self.worker.forward(plan)
             return
-        self._write_last_tokens(plan)
-        self.worker.forward(replace(plan, sampled=[], tops=[], scorings=[], masked=[]))
+        self._catch_up(plan)
+        self.worker.forward(replace(plan, tops=[], scorings=[], masked=[]))
         # A copy, so that the next step can start while the next stage is still busy.
         send = dist.broadcast(hidden.clone(), group=self._after, group_src=0, async_op=True)
         self._sends.append(send)
@@ -49,9 +49,11 @@ class Stage:
             self._filters[admission.row] = cuts and how.temperature > 0
         return bool(plan.tops) or any(self._filters[plan.rows[entry]] for entry in plan.sampled)
 
-    def _write_last_tokens(self, plan: StepPlan) -> None:
-        rows = self.worker.rows
-        ends = np.add(plan.starts, plan.counts) + rows.index(rows.tokens, 0) - 1
-        table = np.array([np.multiply(plan.rows, rows.stride) + ends, plan.last_tokens])
-        where, tokens = to_device(table, self.worker.device)
-        rows.matrix.view(-1).scatter_(0, where, tokens.int())
+    def _catch_up(self, plan: StepPlan) -> None:
+        """Writes what the last stage has drawn, and winds back the drafts that it rejected."""
+        rows, writes = self.worker.rows, []
+        for row, start, tokens in zip(plan.rows, plan.starts, plan.recent, strict=True):
+            writes += enumerate(tokens, rows.index(rows.tokens, row) + start + 1 - len(tokens))
+            writes.append((rows.index(rows.computed, row), start))
+        where, what = to_device(np.array(writes), self.worker.device).T
+        rows.matrix.view(-1).scatter_(0, where, what.int())

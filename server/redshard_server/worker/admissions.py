@@ -15,7 +15,8 @@ _SETTINGS = struct.Struct("=6fiQ2i")  # the words of `Rows.settings`
 _LARGEST = 1e18  # as a factor or a divisor, this keeps scores within float32
 
 
-def admit(rows: Rows, admissions: list[Admission]) -> None:
+def admit(rows: Rows, admissions: list[Admission], history: bool = False) -> None:
+    """Cached tokens are left out, unless their `history` is wanted."""
     indices: list[NDArray[np.integer]] = []
     values: list[NDArray[np.integer]] = []
 
@@ -31,7 +32,8 @@ def admit(rows: Rows, admissions: list[Admission]) -> None:
         for group, table in enumerate(admission.tables):
             start = rows.index(rows.pages, row) + group * rows.pages.stride(1)
             write(start, np.array(table, np.int32))
-        write(rows.index(rows.tokens, row) + admission.cached, tokens[admission.cached :])
+        first = 0 if history else admission.cached
+        write(rows.index(rows.tokens, row) + first, tokens[first:])
         write(rows.index(rows.settings, row), _pack(admission, rows.seen.shape[1]))
         if _penalties(sampling) != (1, 0, 0):
             marks = 2 * np.bincount(tokens[admission.prompt_length :], minlength=tokens.max() + 1)

@@ -64,6 +64,7 @@ class Graphs:
     def capturing(self) -> Iterator[None]:
         """Inside, `run` captures each new key. Give it work that is safe to repeat."""
         torch.cuda.synchronize()
+        torch.cuda.empty_cache()
         self._pool = torch.cuda.graph_pool_handle()
         try:
             with torch.cuda.stream(torch.cuda.Stream()):
@@ -71,3 +72,4 @@ class Graphs:
         finally:
             self._pool = None
         torch.cuda.synchronize()
+        torch.cuda.empty_cache()  # or torch would keep that stream's memory for it alone

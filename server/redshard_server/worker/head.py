@@ -31,24 +31,26 @@ class Head:
         self.routes = (True, False) if apart else (True,)
         """The values of `gather` that `draw` takes."""
 
+    def logits(self, hidden: Tensor, gather: bool) -> Tensor:
+        return self._all_logits(hidden) if gather else self.model.logits(hidden)
+
     def draw(
         self,
-        hidden: Tensor,
+        logits: Tensor,
         picks: Tensor,
         tops: Tensor,
         drawn: Tensor,
         scores: Tensor,
-        gather: bool = True,
+        gather: bool,
     ) -> None:
         """As `TorchOps.sample` and `score`. It may be captured in a graph."""
-        model = self.model
-        if not gather:
-            logits = model.logits(hidden)[:, : self.vocab - self._part.first]
-            model.ops.sample(logits, self.rows, picks, drawn, self._part)
-        elif model.place.last:
-            logits = self._all_logits(hidden)
-            model.ops.sample(logits[:, : self.vocab], self.rows, picks, drawn)
-            model.ops.score(logits, drawn, tops, scores)
+        ops = self.model.ops
+        if gather:
+            ops.sample(logits[:, : self.vocab], self.rows, picks, drawn)
+            ops.score(logits, drawn, tops, scores)
+        else:
+            own = logits[:, : self.vocab - self._part.first]
+            ops.sample(own, self.rows, picks, drawn, self._part)
 
     def score_prompt(self, hidden: Tensor, targets: list[int], top: int, chunk: int) -> Tensor:
         """Takes `chunk` tokens at a time, so that their logits need no more memory than a draw."""

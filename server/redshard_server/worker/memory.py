@@ -17,7 +17,7 @@ from redshard_server.worker.shard import ShardWorker
 
 log = logging.getLogger(__name__)
 
-_GRAPH_BYTES = 512 << 20
+_GRAPH_BYTES = 256 << 20
 """For the graphs themselves, and for the vendor kernels that they bring in."""
 _CPU_BYTES = 4 << 30
 _STATE_SHARE = 0.4
@@ -35,6 +35,19 @@ def gpu_room(worker: ShardWorker, settings: Settings, free_at_start: int, reserv
     free, total = torch.cuda.mem_get_info()  # torch still holds the step's activations
     share = settings.gpu_memory_utilization * total - (free_at_start - free)
     return int(min(share, free - 0.02 * total) - in_graphs - _GRAPH_BYTES - reserve)
+
+
+def free_bytes(device: torch.device) -> int:
+    """The CPU's is looked at only once everything is loaded."""
+    if device.type != "cuda":
+        return 0
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info()[0]
+
+
+def draft_bytes(device: torch.device, free_before: int) -> int:
+    """What a draft model has taken, and what its graphs will."""
+    return free_before and free_before - free_bytes(device) + 3 * _GRAPH_BYTES
 
 
 def cpu_room(worker: ShardWorker, sharers: int = 1) -> int:
@@ -84,6 +97,6 @@ def _largest_plan(worker: ShardWorker) -> StepPlan:
     each, extra = divmod(worker.step_tokens, len(rows))
     counts = [min(each + (row < extra), worker.model.config.max_length - 1) for row in rows]
     admissions = [Admission(row, bytes(4), 1, 0, [], Sampling()) for row in rows]
-    plan = StepPlan(rows, [0] * len(rows), counts, [[]], rows, admissions)
+    plan = StepPlan(rows, [0] * len(rows), counts, [[]], [0] * len(rows), rows, admissions)
     plan.scorings = [Scoring(0, 0, [0] * worker.step_tokens, 1)] * worker.model.place.last
     return plan

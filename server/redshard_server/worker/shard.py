@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from itertools import islice, product
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -21,9 +22,23 @@ from redshard_server.worker.admissions import admit
 from redshard_server.worker.graphs import Graphs, padded_sizes
 from redshard_server.worker.groups import Groups
 from redshard_server.worker.head import Head
+from redshard_server.worker.picker import PICK_TABLES, Picker
 from redshard_server.worker.rope_shifts import RopeShifts
 from redshard_server.worker.staging import Flight, Staging
 from redshard_server.worker.transfer import to_device
+
+
+class Drafter(Protocol):
+    """Guesses tokens on the device. It may read the worker's rows, and its last `hidden`."""
+
+    @property
+    def workers(self) -> list["ShardWorker"]:
+        """Those of its own, which need a cache with the same pages, and warming up."""
+
+    def propose(self, plan: StepPlan) -> None:
+        """Precedes every forward pass, and writes `plan.drafts` after each row's last token."""
+
+    def rehearse(self) -> None: ...
 
 
 class ShardWorker:
@@ -51,38 +66,42 @@ class ShardWorker:
         self._staging = Staging(128 * (step_tokens + max_rows + 1024), max_rows, device)
         self._inputs = self.rows.matrix.new_zeros(2 + groups, -(-step_tokens // 16) * 16)
         self.hidden = torch.zeros(step_tokens, model.config.hidden, device=device).to(model.dtype)
-        self._no_picks = np.array([[-1], [0], [-1]], np.int32).repeat(max_rows, axis=1)
+        self.picker = Picker(
+            self.head, self._staging, self.graphs, self.pick_sizes, self.hidden, self._inputs[0]
+        )
+        self.drafter: Drafter | None = None
         self.allocate_cache(0)
 
     @property
     def page_bytes(self) -> int:
-        return sum(half[0].nbytes for cache in self.caches for half in cache)
+        own = sum(half[0].nbytes for cache in self.caches for half in cache)
+        return own + sum(worker.page_bytes for worker in self.helpers)
+
+    @property
+    def helpers(self) -> list["ShardWorker"]:
+        return self.drafter.workers if self.drafter else []
 
     def allocate_cache(self, pages: int, states: int = 0) -> None:
         self.states = torch.empty(states + 1, self.model.state_floats, device=self.device)
         _, kv_heads, size = self.model.heads
         shape = (self.groups.depth, 2, pages + 1, kv_heads, PAGE_SIZE, size)
         self.caches = [LayerCache(*layer) for layer in self.hidden.new_empty(shape)]
+        for worker in self.helpers:
+            worker.allocate_cache(pages)
 
     @torch.inference_mode()
     def forward(self, plan: StepPlan) -> None:
         tokens = self.token_sizes[bisect_left(self.token_sizes, sum(plan.counts))]
-        rows, starts, counts = np.array([plan.rows, plan.starts, plan.counts], np.int32)
-        layout = Layout(rows, starts, counts, tokens, plan.shared)
-        picks, lasts, tops, entries, pages = tables = self._blank_tables(tokens)
-        used, sampled, firsts = len(rows), np.array(plan.sampled, np.intp), layout.firsts
-        entries[:used, 0], entries[:used, 1], entries[:used, 2] = rows, firsts[:-1], counts
-        entries[-1, 1] = firsts[-1]
+        columns = np.array([plan.rows, plan.starts, plan.counts, plan.page_shifts], np.int32)
+        layout = Layout(columns[0], columns[1], columns[2], tokens, plan.shared, slack=plan.slack)
+        entries, pages = self._blank_tables(tokens)
+        entries[: len(plan.rows)] = columns.T
+        entries[: len(plan.rows), 1], entries[-1, 1] = layout.firsts[:-1], layout.firsts[-1]
         if plan.pages[0]:
-            begun = (starts + counts - 1) // PAGE_SIZE - (starts - 1) // PAGE_SIZE
-            entries[1:used, 3] = begun[:-1].cumsum()
             pages[:, : len(plan.pages[0])] = plan.pages
-        picks[: len(sampled)] = rows[sampled]
-        lasts[: len(sampled)] = firsts[1:][sampled] - 1
-        tops[: len(plan.tops)] = plan.tops
 
         if plan.admissions:
-            admit(self.rows, plan.admissions)
+            admit(self.rows, plan.admissions, history=self.drafter is not None)
         if self.shifts:
             self.shifts.send(plan)
         for source, target in plan.copies:
@@ -96,7 +115,8 @@ class ShardWorker:
             for slot, modules in plan.loads.items():
                 self.adapters.load(slot, modules)
             tiles = [self.adapters.table(plan.adapters, plan.counts, tokens)]
-        self._step = plan, layout, self._forward(tokens, tables, prepared, tiles)
+        own = [*self.picker.tables(plan, layout), entries, pages]
+        self._step = plan, layout, self._forward(tokens, own, prepared, tiles, plan)
 
     @torch.inference_mode()
     def sample(self, masks: Masks | None, gather: bool = True) -> PendingStep:
@@ -107,7 +127,7 @@ class ShardWorker:
             masked = to_device(np.array(plan.masked), self.device)
             self.rows.mask[masked, :words] = to_device(masks, self.device)[:, :words]
         if plan.sampled:
-            self._sample(self.pick_sizes[bisect_left(self.pick_sizes, len(plan.sampled))], gather)
+            self.picker.run(plan, gather)
         prompt_scores = []
         for part in plan.scorings:
             hidden = self.hidden[layout.firsts[part.entry] + part.skip :]
@@ -127,13 +147,14 @@ class ShardWorker:
             blanks = (self.attention.blanks(tokens, window) for window in self._windows)
             tilings = [[self.adapters.table([], [], tokens)], []] if self.adapters else [[]]
             for prepared, tiles in product(zip(*blanks, strict=True), tilings):
-                flight = self._forward(tokens, self._blank_tables(tokens), prepared, tiles)
-                flight.fetch(StepPlan([], [], [], [], []), [])
+                own = self.picker.blank() + self._blank_tables(tokens)
+                flight = self._forward(tokens, own, prepared, tiles)
+                flight.fetch(StepPlan([], [], [], [], [], []), [])
                 self._synchronize()  # a capture runs on a stream of its own
                 seconds[tokens] = flight.result().seconds
-        self._staging.send(self._blank_tables(1))
-        for count, gather in product(pick_counts, self.head.routes):
-            self._sample(count, gather)
+        self.picker.rehearse(pick_counts)
+        if self.drafter:
+            self.drafter.rehearse()
         self._synchronize()
         return seconds
 
@@ -142,25 +163,29 @@ class ShardWorker:
             torch.cuda.current_stream().synchronize()
 
     def _blank_tables(self, tokens: int) -> list[Ints]:
-        """Each pick's row, last token's index and `StepPlan.tops`; the entries; their new pages."""
-        entries = min(tokens, self.max_rows)
-        return [
-            *self._no_picks.copy(),
-            np.zeros((entries + 1, 4), np.int32),
-            np.zeros((len(self.groups.windows), entries + tokens // PAGE_SIZE), np.int32),
-        ]
+        """The entries, and their pages. A draft model's steps come with the whole plan's."""
+        pages = tokens // PAGE_SIZE + 3 * self.max_rows
+        shapes = (min(tokens, self.max_rows) + 1, 4), (len(self.groups.windows), pages)
+        return [np.zeros(shape, np.int32) for shape in shapes]
 
     def _forward(
-        self, tokens: int, own: list[Ints], prepared: Sequence[Prepared], tiles: list[Ints]
+        self,
+        tokens: int,
+        own: list[Ints],
+        prepared: Sequence[Prepared],
+        tiles: list[Ints],
+        plan: StepPlan | None = None,
     ) -> Flight:
         """`tiles` holds the adapters' table, if the step has any."""
         varying = [table for part in prepared for table in part.tables] + tiles
         tables = own + varying
         flight = self._staging.send(tables)
+        if self.drafter and plan:
+            self.drafter.propose(plan)
 
         def forward() -> None:
             views, adapters = self._staging.views(tables), self.adapters
-            batch = self._gather(tokens, views[3:], prepared)
+            batch = self._gather(tokens, views[PICK_TABLES:], prepared)
             with adapters.adapting(views[-1]) if adapters and tiles else nullcontext():
                 self.model.forward(batch, self.hidden[:tokens])
 
@@ -187,16 +212,6 @@ class ShardWorker:
         ]
         recurrence = Recurrence(entries, positions, self.rows.state, self.states)
         return ForwardBatch(tokens, positions, layers, recurrence)
-
-    def _sample(self, count: int, gather: bool) -> None:
-        def sample() -> None:
-            # These tables are sent first, so they have the same addresses in every step.
-            tables = self._staging.views(self._blank_tables(1)[:3])
-            picks, lasts, tops = (table[:count] for table in tables)
-            drawn, scores = self._staging.drawn[:count], self._staging.scores[:count]
-            self.head.draw(self.hidden.index_select(0, lasts), picks, tops, drawn, scores, gather)
-
-        self.graphs.run((count, gather), sample)
 
 
 def _layer(inputs: Inputs, cache: LayerCache, attend: Attend) -> LayerStep:

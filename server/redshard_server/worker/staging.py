@@ -5,15 +5,19 @@ from functools import partial
 from itertools import accumulate, cycle
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from redshard_kernels.attention.base import Ints
 from redshard_router.engine.plan import StepPlan, StepResult
+from redshard_router.settings import MAX_DRAFTS
 from redshard_server.worker.scores import SCORE_WORDS, read_scores
 
 _ALIGN = 4  # words: Triton compiles another kernel for a pointer that is not 16-byte aligned
 _FLIGHTS = 4
+UNDRAWN = -2
+"""Stands after a wrong draft, where no token is drawn."""
 
 
 class _HostEvent:
@@ -41,6 +45,7 @@ class Flight:
             torch.empty_like(buffer, device="cpu", pin_memory=gpu) for buffer in buffers
         )
         self._up_words, self._down_words = self._up.numpy(), self._down.numpy()
+        self._score_words = self._scores_down.numpy()
         event: Any = partial(torch.cuda.Event, enable_timing=True) if gpu else _HostEvent
         self._start, self._end = event(), event()
         self._stream = torch.cuda.current_stream() if gpu else None
@@ -56,19 +61,27 @@ class Flight:
     def fetch(self, plan: StepPlan, prompt_scores: list[Tensor]) -> None:
         self._plan = plan
         self._prompt_scores = [scores.to("cpu", non_blocking=True) for scores in prompt_scores]
+        self._lines = lines = 1 + max(plan.drafts, default=0)
         self._down.copy_(self._drawn, non_blocking=True)
         if plan.tops:
-            self._scores_down.copy_(self._scores, non_blocking=True)
+            self._scores_down[:lines].copy_(self._scores[:lines], non_blocking=True)
         self._end.record(self._stream)
 
     def result(self) -> StepResult:
         self._end.synchronize()
         plan, seconds = self._plan, self._start.elapsed_time(self._end) / 1e3
-        result = StepResult(self._down_words[: len(plan.sampled)].tolist(), seconds)
-        if plan.tops:
-            result.scores = read_scores(self._scores_down.numpy(), plan.tops)
-        for scoring, words in zip(plan.scorings, self._prompt_scores, strict=True):
-            result.prompt_scores.append(read_scores(words.numpy(), [scoring.top] * len(words)))
+        drawn, words = self._down_words[: self._lines, : len(plan.sampled)], self._score_words
+        result, tops = StepResult(drawn[0].tolist(), seconds), plan.tops
+        if plan.drafts:
+            picks, lines = np.nonzero(drawn.T != UNDRAWN)
+            result.tokens = drawn[lines, picks].tolist()
+            result.accepted = (np.bincount(picks) - 1).tolist()
+            if tops:
+                result.scores = read_scores(words[lines, picks], [tops[pick] for pick in picks])
+        elif tops:
+            result.scores = read_scores(words[0], tops)
+        for scoring, own in zip(plan.scorings, self._prompt_scores, strict=True):
+            result.prompt_scores.append(read_scores(own.numpy(), [scoring.top] * len(own)))
         return result
 
 
@@ -77,8 +90,9 @@ class Staging:
 
     def __init__(self, words: int, rows: int, device: torch.device) -> None:
         self._tables = torch.zeros(words, dtype=torch.int32, device=device)
-        self.drawn = self._tables.new_zeros(rows)
-        self.scores = self._tables.new_zeros(rows, SCORE_WORDS)
+        self.drawn = self._tables.new_zeros(1 + MAX_DRAFTS, -(-rows // _ALIGN) * _ALIGN)
+        """A line for each row's first token, one for its second, and so on."""
+        self.scores = self._tables.new_zeros(*self.drawn.shape, SCORE_WORDS)
         flights = [Flight(self._tables, self.drawn, self.scores) for _ in range(_FLIGHTS)]
         self._flights = cycle(flights)
 

@@ -21,7 +21,8 @@ from redshard_server.models.load import Checkpoint, open_model
 from redshard_server.models.place import Place
 from redshard_server.worker.adapters import with_adapters
 from redshard_server.worker.device import choose_device, choose_dtype
-from redshard_server.worker.memory import cpu_room, fit_pool
+from redshard_server.worker.drafters import start_drafting
+from redshard_server.worker.memory import cpu_room, draft_bytes, fit_pool, free_bytes
 from redshard_server.worker.shard import ShardWorker
 from redshard_server.worker.warm_up import warm_up
 
@@ -62,11 +63,17 @@ def start_worker(start: Start, post: Post | None = None) -> tuple[ShardWorker, C
     step_tokens = settings.max_num_batched_tokens or max(step_tokens, rows)
     sizes = (min(rows, step_tokens), step_tokens, min(config.vocab, start.tokenizer_size))
     load = _load_on_gpu if device.type == "cuda" else partial(_load_on_cpu, sharers)
+    draft, taken, vocab = None, 0, config.vocab
+    if start.draft_folder:
+        small, free = _open_draft(start, config.max_length, sizes[2]), free_bytes(device)
+        draft, _, _ = load(settings, small, dtype, device, place, sizes)
+        taken, vocab = draft_bytes(device, free), min(vocab, small.config.vocab)
     worker, room, free_tokens = load(
         settings, checkpoint._replace(config=config), dtype, device, place, sizes
     )
+    drafting = start_drafting(worker, settings, draft)
 
-    fits = ask_all(fit_pool(worker, settings, room))
+    fits = ask_all(fit_pool(worker, settings, room - taken))
     pages, states, max_length = map(min, zip(*fits, strict=True))
     worker.allocate_cache(pages, states)
     kv_tokens = pages // len(worker.groups.windows) * PAGE_SIZE
@@ -88,12 +95,24 @@ def start_worker(start: Start, post: Post | None = None) -> tuple[ShardWorker, C
         stages=place.stages,
         rope_switch=config.rope_switch,
         states=states,
+        drafting=drafting,
     )
     timeout = _STEP_TIMEOUTS[device.type]
     stages = ask_all(worker.adapters.modules if worker.adapters else {})
     adaptable = {name: tuple(shape) for modules in stages for name, shape in modules.items()}
-    ready = Ready(max_length, config.vocab, kv_tokens, PAGE_SIZE, timeout, adaptable)
+    ready = Ready(max_length, vocab, kv_tokens, PAGE_SIZE, timeout, adaptable)
     return worker, capacity, ready
+
+
+def _open_draft(start: Start, length: int, vocab: int) -> Checkpoint:
+    """Past its own context its guesses are only poor, if its positions are rotary."""
+    assert start.draft_folder
+    small = open_model(Path(start.draft_folder), start.settings)
+    if (own := small.config).vocab < vocab:
+        raise StartupError(f"the draft model has {own.vocab} tokens, but the tokenizer {vocab}")
+    if own.max_length < length and not own.rope:
+        raise StartupError(f"the draft model needs --max-model-len {own.max_length} or less")
+    return small._replace(config=replace(own, max_length=length))
 
 
 def _limit_length(config: ModelConfig, settings: Settings) -> ModelConfig:

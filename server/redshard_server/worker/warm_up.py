@@ -12,6 +12,8 @@ _ALWAYS_KEPT = 64
 
 
 def warm_up(worker: ShardWorker, capture: bool) -> None:
+    for helper in worker.helpers:
+        warm_up(helper, capture)
     tokens = [size for size in reversed(worker.token_sizes) if size <= MAX_GRAPH_TOKENS]
     if not (capture and worker.model.capturable):
         worker.rehearse(tokens, worker.pick_sizes)
