@@ -11,7 +11,7 @@ from typing import get_args
 from tokenizers import Tokenizer
 
 from redshard_router.messages import Request
-from redshard_router.settings import DtypeName, QuantizeName, Settings, StartupError
+from redshard_router.settings import CacheDtypeName, DtypeName, QuantizeName, Settings, StartupError
 from redshard_server.hub import resolve
 from tests.models.common import Engine
 
@@ -37,6 +37,7 @@ def main() -> None:
     parser.add_argument("text", type=Path, help="a file in UTF-8")
     parser.add_argument("--quantize", nargs="+", choices=names, default=names)
     parser.add_argument("--dtype", choices=get_args(DtypeName), default="auto")
+    parser.add_argument("--kv-cache-dtype", choices=get_args(CacheDtypeName), default="auto")
     parser.add_argument("--length", type=int, default=512, help="tokens in a window")
     parser.add_argument("--windows", type=int, default=16)
     args = parser.parse_args()
@@ -59,6 +60,7 @@ def main() -> None:
             prompts,
             quantize=None if name == "none" else name,
             dtype=args.dtype,
+            kv_cache_dtype=args.kv_cache_dtype,
             kv_cache_tokens=8 * args.length,
         )
         first = first or perplexity

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from redshard_kernels import twin_inputs, twin_sampling
+from redshard_kernels import paging, twin_inputs, twin_sampling
 from redshard_kernels.delta import twin as twin_delta
 from redshard_kernels.delta.types import DeltaWeights, Recurrence
 from redshard_kernels.experts import TorchExperts
@@ -14,7 +14,6 @@ from redshard_kernels.twin_sampling import Part
 from redshard_kernels.types import (
     CLAMPED_LIMIT,
     CLAMPED_SLOPE,
-    PAGE_SIZE,
     Gate,
     HeadNorms,
     Inputs,
@@ -67,9 +66,7 @@ class TorchOps:
         cos, sin = rope[inputs.positions, None].chunk(2, dim=-1)
         a, b, rest = turned.tensor_split([cos.shape[-1], rope.shape[1]], dim=-1)
         turned = torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1).to(qkv.dtype)
-        page, offset = inputs.slots // PAGE_SIZE, inputs.slots % PAGE_SIZE
-        cache.keys[page, :, offset] = turned[:, -kv_heads:]
-        cache.values[page, :, offset] = values
+        paging.store(cache, inputs.slots, turned[:, -kv_heads:], values)
         return turned[:, :-kv_heads]
 
     def project(self, x: Tensor, norm: Norm | None, linear: Linear) -> Tensor:

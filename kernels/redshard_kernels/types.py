@@ -39,6 +39,9 @@ class LayerCache(NamedTuple):
 
     keys: Tensor
     values: Tensor
+    key_scales: Tensor | None = None
+    """If the keys are int8: bfloat16 (pages, KV heads, PAGE_SIZE), and likewise for the values."""
+    value_scales: Tensor | None = None
 
 
 class Softmax(NamedTuple):

@@ -9,6 +9,7 @@ DtypeName = Literal["auto", "bfloat16", "float16", "float32"]
 DeviceName = Literal["auto", "cuda", "cpu"]
 AttentionName = Literal["auto", "triton", "flash"]
 QuantizeName = Literal["int8", "fp8", "int4"]
+CacheDtypeName = Literal["auto", "int8"]
 GenerationConfigName = Literal["auto", "vllm"]
 
 MAX_BODY_BYTES = 16 << 20
@@ -88,6 +89,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None
     gpu_memory_utilization: float = 0.94
+    kv_cache_dtype: CacheDtypeName = "auto"
     kv_cache_tokens: int | None = None
     enable_prefix_caching: bool = True
 

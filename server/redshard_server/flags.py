@@ -7,6 +7,7 @@ import msgspec
 
 from redshard_router.settings import (
     AttentionName,
+    CacheDtypeName,
     DeviceName,
     DtypeName,
     GenerationConfigName,
@@ -123,5 +124,11 @@ def add_settings_flags(parser: argparse.ArgumentParser) -> None:
     flag("--max-num-seqs", "the most requests in one batch", **count)
     flag("--max-num-batched-tokens", "the most tokens in one step", **count)
     flag("--gpu-memory-utilization", "the share to use", type=values.share, metavar="SHARE")
+    flag(
+        "--kv-cache-dtype",
+        "int8 holds about twice the tokens, less exactly; any fp8 means the same",
+        type=lambda name: "int8" if name.startswith("fp8") else name,
+        choices=get_args(CacheDtypeName),
+    )
     flag("--kv-cache-tokens", "the size of the KV pool (default: from free memory)", **count)
     flag("--enable-prefix-caching", "reuse the KV of prompts seen before", action=switch)

@@ -81,7 +81,7 @@ async def _run_api(
             raise StartupError(f"{settings.draft_model} has another vocabulary than the model")
     start = Start(
         settings.without_secrets(), str(folder), tokenizer.size, eos, adapters.room,
-        draft and str(draft),
+        str(draft) if draft else None,
     )  # fmt: skip
     engine = EngineClient(children, start, metrics)
     await engine.start()

@@ -117,13 +117,13 @@ def test_vllms_variable_allows_loading_adapters(value, allowed):
 def test_flags_without_an_effect_share_one_line_that_has_no_values(caplog):
     flags = """--swap_space 4 --disable-log-requests -O3 --compilation-config.mode=3 -q awq
         --cudagraph-capture-sizes 1 2 4 --no-enable-lora --attention-backend ROCM_AITER_FA
-        --tokenizer a/b --kv-cache-dtype auto --ngrok-authtoken hush"""
+        --tokenizer a/b --ngrok-authtoken hush"""
     with caplog.at_level(logging.INFO):
         assert parse(flags) == Settings(model="a/b")
     assert caplog.messages == [
         "These have no effect here: --swap-space, --disable-log-requests, -O, "
         "--compilation-config, -q, --cudagraph-capture-sizes, --no-enable-lora, "
-        "--attention-backend, --tokenizer, --kv-cache-dtype, --ngrok-authtoken"
+        "--attention-backend, --tokenizer, --ngrok-authtoken"
     ]
 
 
@@ -153,7 +153,7 @@ def test_flags_without_an_effect_share_one_line_that_has_no_values(caplog):
         "--block-size --port=1",
         "--never-heard-of",
         "--quantization=int3",
-        "--kv-cache-dtype=fp8",
+        "--kv-cache-dtype=int4",
         "--lora-modules a",
         "--lora-modules '{}'",
         "--lora-modules a=b a=d",

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from redshard_kernels import paging
 from redshard_kernels.attention.base import Layout
 from redshard_kernels.attention.check import TOLERANCE, attention_error
 from redshard_kernels.attention.flash import FlashAttention, torch_varlen
@@ -58,6 +59,28 @@ def test_scale_soft_cap_and_sinks(window, dtype):
 def test_starts_that_are_too_high_for_drafts_in_flight(window):
     backend, entries = triton_attention(HEADS, torch.float32), [(70, 1), (300, 16), (54, 4), (0, 1)]
     assert matches_twin(backend, HEADS, torch.float32, window, entries, slack=15)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_cache_in_eight_bits(dtype):
+    assert matches_twin(triton_attention(HEADS, dtype), HEADS, dtype, int8=True)
+
+
+@pytest.mark.parametrize("ops", [triton_ops, TorchOps])
+def test_eight_bit_keys_are_within_half_a_step_and_keep_nan(ops):
+    slots = torch.arange(5, dtype=torch.int32, device=DEVICE) * 7
+    qkv = torch.randn(5, 8, 32, device=DEVICE) * torch.logspace(-3, 3, 8, device=DEVICE)[:, None]
+    qkv[1], qkv[2, 7, 3] = 0, torch.nan
+    rope, results = torch.rand(32, 32, device=DEVICE), []
+    for int8 in (False, True):
+        (cache,) = paging.empty_caches(1, 2, HEADS, qkv, int8)
+        ops().rope_and_cache(qkv.flatten(1), None, rope, Inputs(slots, slots, slots), cache)
+        rows = (slots // 16 * 32 + slots % 16)[:, None] + slots.new_tensor([0, 16])
+        results.append(torch.stack(paging.read(cache, rows, torch.float32)))
+    exact, rounded = results
+    steps = ((rounded - exact).abs().amax(3) / exact.abs().amax(3).clamp(min=1e-9) * 127).flatten()
+    assert steps.isnan().sum() == 1 and 0.3 < steps.nan_to_num().max() < 0.51
+    assert rounded[1, 2, 1].isnan().all()
 
 
 def test_the_check_catches_a_backend_that_ignores_the_window():

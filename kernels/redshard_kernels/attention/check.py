@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from redshard_kernels import paging
 from redshard_kernels.attention.base import Attention, Layout
 from redshard_kernels.attention.twin import TorchAttention
 from redshard_kernels.types import PAGE_SIZE, Heads, LayerCache, Softmax
@@ -24,6 +25,7 @@ def attention_error(
     padding: int = 0,
     plain: bool = True,
     slack: int = 0,
+    int8: bool = False,
 ) -> float:
     """The worst token's relative error, over entries of (cached tokens, new tokens).
 
@@ -62,10 +64,18 @@ def attention_error(
     places = [np.arange(start, start + count) for start, count in entries] + [np.zeros(padding)]
     positions = torch.from_numpy(np.concatenate(places)).to(device, torch.int32)
 
+    def cache_in(precision: torch.dtype) -> LayerCache:
+        if not int8:
+            return LayerCache(*both.to(precision))
+        (cache,) = paging.empty_caches(1, both.shape[1], heads, both, int8)
+        halves = both.transpose(2, 3).flatten(1, 2)
+        paging.store(cache, torch.arange(halves.shape[1], device=device), *halves)
+        return cache
+
     def run(attention: Attention, precision: torch.dtype) -> torch.Tensor:
         tables, bind = attention.prepare(replace(layout, starts=starts + slack, slack=slack))
         attend = bind([torch.from_numpy(table).to(device) for table in tables], positions, pages)
-        out = attend(queries.to(precision), LayerCache(*both.to(precision)), softmax)
+        out = attend(queries.to(precision), cache_in(precision), softmax)
         return out[: layout.tokens - padding].float()
 
     expected = run(TorchAttention(heads), torch.float32)

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from redshard_kernels import paging
 from redshard_kernels.attention.base import Attend, Attention, Ints, Layout, Prepared, cache_rows
 from redshard_kernels.types import Heads, LayerCache, Softmax
 
@@ -101,7 +102,7 @@ class FlashAttention:
             def attend(queries: Tensor, cache: LayerCache, softmax: Softmax) -> Tensor:
                 assert not softmax.cap and softmax.sinks is None
                 out = attend_rest(queries, cache, softmax)
-                k, v = (half.view(-1, self.heads.size)[context] for half in cache)
+                k, v = paging.read(cache, context, queries.dtype)
                 result = self.varlen(queries[tokens], k, v, lengths, layout.window, softmax.scale)
                 return out.index_copy_(0, tokens, result.flatten(1))
 

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from redshard_kernels import paging
 from redshard_kernels.attention.base import Attend, Layout, Prepared, cache_rows
 from redshard_kernels.types import Heads, LayerCache, Softmax
 
@@ -69,7 +70,7 @@ class _Batch:
         stored = keys.minimum(start[:, None] + count - 1)
         head = torch.arange(heads.kv, device=device)[:, None]
         self.heads, self.tokens = heads, first + offsets
-        self.context = cache_rows(pages, row[:, None], stored, head, heads.kv).flatten()
+        self.context = cache_rows(pages, row[:, None], stored, head, heads.kv)
         position = (start + offsets).repeat(1, heads.group)[:, None, :, None]
 
         @cache
@@ -85,10 +86,7 @@ class _Batch:
         """A KV head's query heads are folded into the query axis, so its keys are read once."""
         (batch, count), (_, kv_heads, size) = self.tokens.shape, self.heads
         q = queries[self.tokens].permute(0, 2, 1, 3).reshape(batch, kv_heads, -1, size)
-        k, v = (
-            half.view(-1, size).index_select(0, self.context).view(batch, kv_heads, -1, size)
-            for half in cache
-        )
+        k, v = paging.read(cache, self.context, q.dtype)
         if softmax.cap or softmax.sinks is not None:
             out = self._chances(q.float(), k.float(), softmax).to(v.dtype) @ v
         else:

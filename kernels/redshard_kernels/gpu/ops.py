@@ -93,7 +93,8 @@ class TritonOps(TorchOps):
     ) -> Tensor:
         _, kv_heads, _, size = cache.keys.shape
         # A block of the product has only pairs that lie half a head apart, and not the whole head.
-        if norms or rope.shape[1] < size or not (product := self.products.choose(len(x), qkv)):
+        whole_heads = norms or rope.shape[1] < size or cache.key_scales is not None
+        if whole_heads or not (product := self.products.choose(len(x), qkv)):
             return super().project_qkv(x, norm, qkv, norms, rope, inputs, cache)
         queries = x.new_empty(len(x), qkv.outputs // size - 2 * kv_heads, size)
         return self._fused(

@@ -13,6 +13,8 @@ def attend_tiles(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    key_scales: tl.tensor,
+    value_scales: tl.tensor,
     out: tl.tensor,
     partial: tl.tensor,
     partial_lse: tl.tensor,
@@ -53,6 +55,8 @@ def attend_tiles(
 
     table, head_offset = pages + row.to(tl.int64) * row_stride, kv_head * PAGE * SIZE
     keys, values = keys + head_offset, values + head_offset
+    if key_scales is not None:
+        key_scales, value_scales = key_scales + kv_head * PAGE, value_scales + kv_head * PAGE
     total = tl.zeros((BLOCK_M, BLOCK_SIZE), tl.float32)
     peak = tl.full((BLOCK_M,), -1e30, tl.float32)
     weight = tl.zeros((BLOCK_M,), tl.float32)
@@ -62,13 +66,13 @@ def attend_tiles(
         clear = tl.maximum(tl.minimum(stop, tl.min(position) + 1) - start, 0)
         clear = start + clear // BLOCK_N * BLOCK_N
         total, peak, weight = _sweep(
-            total, peak, weight, q, position, keys, values, table, start, clear,
-            SCALE, CAP, WINDOW, KV_HEADS, SIZE, PAGE, BLOCK_N, BLOCK_SIZE, False,
+            total, peak, weight, q, position, keys, values, key_scales, value_scales, table,
+            start, clear, SCALE, CAP, WINDOW, KV_HEADS, SIZE, PAGE, BLOCK_N, BLOCK_SIZE, False,
         )  # fmt: skip
         start = clear
     total, peak, weight = _sweep(
-        total, peak, weight, q, position, keys, values, table, start, stop,
-        SCALE, CAP, WINDOW, KV_HEADS, SIZE, PAGE, BLOCK_N, BLOCK_SIZE, True,
+        total, peak, weight, q, position, keys, values, key_scales, value_scales, table,
+        start, stop, SCALE, CAP, WINDOW, KV_HEADS, SIZE, PAGE, BLOCK_N, BLOCK_SIZE, True,
     )  # fmt: skip
 
     if sinks is not None:  # counted once, in a token's first part
@@ -96,6 +100,8 @@ def _sweep(
     position: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    key_scales: tl.tensor,
+    value_scales: tl.tensor,
     table: tl.tensor,
     start: tl.tensor,
     stop: tl.tensor,
@@ -121,9 +127,13 @@ def _sweep(
         ahead = tl.load(following, mask=n + BLOCK_N < stop, other=0)
         at = (page.to(tl.int64) * (KV_HEADS * PAGE * SIZE))[:, None] + within_page
         mask = inside[:, None] & ((column < SIZE) | (SIZE == BLOCK_SIZE))
-        k = tl.load(keys + at, mask=mask, other=0.0)
-        v = tl.load(values + at, mask=mask, other=0.0)
+        k = tl.load(keys + at, mask=mask, other=0.0).to(q.dtype)
+        v = tl.load(values + at, mask=mask, other=0.0).to(q.dtype)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if key_scales is not None:
+            slot = page.to(tl.int64) * (KV_HEADS * PAGE) + lane % PAGE
+            scores *= tl.load(key_scales + slot, mask=inside, other=0.0).to(tl.float32)[None, :]
+            gain = tl.load(value_scales + slot, mask=inside, other=0.0).to(tl.float32)
         if CAP > 0:
             scores = (2 * tl.sigmoid(scores * (2 * SCALE / CAP)) - 1) * (CAP / SCALE)
         if MASKED:
@@ -137,6 +147,11 @@ def _sweep(
         chances = tl.exp2(scores * SCALE - higher[:, None])
         fade = tl.exp2(peak - higher)
         weight = weight * fade + tl.sum(chances, axis=1)
+        if key_scales is not None:
+            if lift:  # which leaves the chances no room for it
+                v *= gain.to(v.dtype)[:, None]
+            else:
+                chances *= gain[None, :]
         total = tl.dot(chances.to(v.dtype), v, total * fade[:, None], input_precision="ieee")
         peak = higher
     return total, peak, weight

@@ -95,8 +95,13 @@ def rotate_and_store(
     SIZE: tl.constexpr,
     PAGE: tl.constexpr,
     UNTURNED: tl.constexpr = 0,
+    key_scales: tl.tensor = None,
+    value_scales: tl.tensor = None,
 ) -> None:
-    """`a` and `b` are pair number `column` of a head. Heads run queries, keys, values."""
+    """`a` and `b` are pair number `column` of a head. Heads run queries, keys, values.
+
+    With scales, each of their rows is a whole head.
+    """
     pairs: tl.constexpr = (SIZE - UNTURNED) // 2
     is_value = head >= HEADS + KV_HEADS
     turning = (column < pairs) | (UNTURNED == 0)
@@ -109,6 +114,17 @@ def rotate_and_store(
     cached = (((slot // PAGE).to(tl.int64) * KV_HEADS + kv_head) * PAGE + slot % PAGE) * SIZE
     query = (token.to(tl.int64) * HEADS + head) * SIZE
     _store_halves(queries + query + column, a, b, mask & (head < HEADS), half)
+    if key_scales is not None:
+        peak = tl.max(tl.where(mask, tl.maximum(tl.abs(a), tl.abs(b)), 0), axis=1, keep_dims=True)
+        peak += tl.sum(tl.where(mask, (a + b) * 0, 0), axis=1, keep_dims=True)  # NaN must show
+        scale = (peak * (1.008 / 127) + 1e-30).to(tl.bfloat16)
+        a, b = (
+            tl.floor(a / scale.to(tl.float32) + 0.5),
+            tl.floor(b / scale.to(tl.float32) + 0.5),
+        )
+        tl.store(key_scales + cached // SIZE, scale, mask=(head >= HEADS) & ~is_value)
+        stored = is_value & (kv_head < KV_HEADS)
+        tl.store(value_scales + cached // SIZE, scale, mask=stored)
     _store_halves(keys + cached + column, a, b, mask & (head >= HEADS) & ~is_value, half)
     _store_halves(values + cached + column, a, b, mask & is_value, half)
 
@@ -144,6 +160,8 @@ def rope_and_cache(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    key_scales: tl.tensor,
+    value_scales: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -173,7 +191,7 @@ def rope_and_cache(
     angles = rope + position.to(tl.int64) * (SIZE - UNTURNED) + head * 0
     rotate_and_store(
         a, b, token, head, column, mask, angles, slot, queries, keys, values,
-        HEADS, KV_HEADS, SIZE, PAGE, UNTURNED,
+        HEADS, KV_HEADS, SIZE, PAGE, UNTURNED, key_scales, value_scales,
     )  # fmt: skip
 
 

@@ -29,6 +29,7 @@ class ModelConfig:
     dtype: str | None
     plain_softmax: bool = True
     """No layer has a soft cap or sinks, which flash attention lacks."""
+    int8_cache: bool = False
 
     # The rest is for the native decoder alone.
     mlp: int = 0

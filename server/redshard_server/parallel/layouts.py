@@ -154,7 +154,8 @@ class Planner:
         model = self._checkpoint.declare(self.config, self._dtype, meta, TorchOps(), place)
         held = sum(min(window or context, context) for window in model.windows) / context
         _, kv, size = model.heads
-        return Footprint(model.weight_bytes, held * 2 * kv * size * self._dtype.itemsize)
+        head = size + 2 if self._settings.kv_cache_dtype == "int8" else size * self._dtype.itemsize
+        return Footprint(model.weight_bytes, held * 2 * kv * head)
 
 
 def _gib(size: float) -> str:

@@ -51,7 +51,7 @@ class Stage:
 
     def _catch_up(self, plan: StepPlan) -> None:
         """Writes what the last stage has drawn, and winds back the drafts that it rejected."""
-        rows, writes = self.worker.rows, []
+        rows, writes = self.worker.rows, list[tuple[int, int]]()
         for row, start, tokens in zip(plan.rows, plan.starts, plan.recent, strict=True):
             writes += enumerate(tokens, rows.index(rows.tokens, row) + start + 1 - len(tokens))
             writes.append((rows.index(rows.computed, row), start))

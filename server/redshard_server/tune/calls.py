@@ -80,7 +80,7 @@ class Matrices:
                 operands[name] = Inputs(slots, (slots + 1) % len(recorded["rope"]), slots)
             elif isinstance(value, LayerCache):
                 shape = (-(-tokens // PAGE_SIZE), *value.keys.shape[1:])
-                operands[name] = LayerCache(*(half.new_zeros(shape) for half in value))
+                operands[name] = LayerCache(*(half.new_zeros(shape) for half in value[:2]))
         return operands
 
 

@@ -26,6 +26,8 @@ class AttentionSetup:
     windows: tuple[int, ...]
     plain: bool
     """No layer has a soft cap or sinks."""
+    int8: bool = False
+    """The cache is in 8 bits."""
     max_rows: int
     max_keys: int
     """The most that a flash kernel is given at once."""
@@ -76,7 +78,15 @@ class AttentionSetup:
 
     def error(self, backend: Attention) -> float:
         return max(
-            attention_error(backend, self.heads, self.dtype, self.device, window, plain=self.plain)
+            attention_error(
+                backend,
+                self.heads,
+                self.dtype,
+                self.device,
+                window,
+                plain=self.plain,
+                int8=self.int8,
+            )
             for window in set(self.windows)
         )
 

@@ -30,6 +30,7 @@ def load_worker(
         heads=place.heads(config.heads),
         windows=config.windows,
         plain=config.plain_softmax,
+        int8=config.int8_cache,
         max_rows=sizes[0],
         max_keys=max(config.max_length, sizes[1]),
         dtype=dtype,

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from redshard_kernels.attention.base import Attend, Attention, Ints, Layout, Prepared
 from redshard_kernels.delta.types import Recurrence
+from redshard_kernels.paging import empty_caches
 from redshard_kernels.rows import Rows
 from redshard_kernels.types import PAGE_SIZE, Inputs, LayerCache
 from redshard_router.engine.plan import Masks, PendingStep, StepPlan
@@ -74,7 +75,7 @@ class ShardWorker:
 
     @property
     def page_bytes(self) -> int:
-        own = sum(half[0].nbytes for cache in self.caches for half in cache)
+        own = sum(half[0].nbytes for cache in self.caches for half in cache if half is not None)
         return own + sum(worker.page_bytes for worker in self.helpers)
 
     @property
@@ -83,9 +84,8 @@ class ShardWorker:
 
     def allocate_cache(self, pages: int, states: int = 0) -> None:
         self.states = torch.empty(states + 1, self.model.state_floats, device=self.device)
-        _, kv_heads, size = self.model.heads
-        shape = (self.groups.depth, 2, pages + 1, kv_heads, PAGE_SIZE, size)
-        self.caches = [LayerCache(*layer) for layer in self.hidden.new_empty(shape)]
+        heads, int8 = self.model.heads, self.model.config.int8_cache
+        self.caches = empty_caches(self.groups.depth, pages + 1, heads, self.hidden, int8)
         for worker in self.helpers:
             worker.allocate_cache(pages)
 

@@ -48,7 +48,7 @@ class Post(NamedTuple):
 def start_worker(start: Start, post: Post | None = None) -> tuple[ShardWorker, Capacity, Ready]:
     settings = start.settings
     checkpoint = with_adapters(open_model(Path(start.folder), settings), start.adapters)
-    config = _limit_length(checkpoint.config, settings)
+    config = _as_set(checkpoint.config, settings)
     device, place, sharers, ask_all = post or Post(choose_device(settings))
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -115,11 +115,11 @@ def _open_draft(start: Start, length: int, vocab: int) -> Checkpoint:
     return small._replace(config=replace(own, max_length=length))
 
 
-def _limit_length(config: ModelConfig, settings: Settings) -> ModelConfig:
+def _as_set(config: ModelConfig, settings: Settings) -> ModelConfig:
     length = settings.max_model_len or config.max_length
     if length > config.max_length:
         raise StartupError(f"--max-model-len is {length}, but the model's is {config.max_length}")
-    return replace(config, max_length=length)
+    return replace(config, max_length=length, int8_cache=settings.kv_cache_dtype == "int8")
 
 
 def _load_on_cpu(

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
+from redshard_kernels import paging
 from redshard_kernels.twins import TorchOps
-from redshard_kernels.types import PAGE_SIZE
 from redshard_server.models.base import ForwardBatch
 from redshard_server.models.config import ModelConfig
 from redshard_server.models.generic.interface import softmax, use_attention
@@ -61,9 +61,7 @@ class TransformersModel:
         ) -> tuple[Tensor, None]:
             layer = next(layers)
             q, k, v = (self._by_token(heads, x.dtype) for heads in (query, key, value))
-            page, offset = layer.inputs.slots // PAGE_SIZE, layer.inputs.slots % PAGE_SIZE
-            layer.cache.keys[page, :, offset] = k
-            layer.cache.values[page, :, offset] = v
+            paging.store(layer.cache, layer.inputs.slots, k, v)
             out = layer.attend(q.contiguous(), softmax(query, options)).view(1, *q.shape)
             return out[..., : value.shape[-1]].to(value.dtype).contiguous(), None
 

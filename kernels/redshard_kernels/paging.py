@@ -1,0 +1,45 @@
+"""Makes, writes and reads the paged cache in plain torch, in the model's dtype or in 8 bits."""
+
+import torch
+from torch import Tensor
+
+from redshard_kernels.types import PAGE_SIZE, Heads, LayerCache
+
+
+def empty_caches(
+    layers: int, pages: int, heads: Heads, like: Tensor, int8: bool
+) -> list[LayerCache]:
+    shape = (layers, 2, pages, heads.kv, PAGE_SIZE)
+    if not int8:
+        return [LayerCache(*layer) for layer in like.new_empty(*shape, heads.size)]
+    codes = like.new_empty(*shape, heads.size, dtype=torch.int8)
+    scales = like.new_empty(shape, dtype=torch.bfloat16)
+    return [LayerCache(*own, *scale) for own, scale in zip(codes, scales, strict=True)]
+
+
+def store(cache: LayerCache, slots: Tensor, keys: Tensor, values: Tensor) -> None:
+    """Each is (tokens, KV heads, head size)."""
+    where = slots // PAGE_SIZE, slice(None), slots % PAGE_SIZE
+    for (half, scales), x in zip(_halves(cache), (keys, values), strict=True):
+        if scales is None:
+            half[where] = x
+        else:
+            # With a margin for its own rounding, so that no code overflows.
+            scale = (x.abs().amax(dim=2).float() * (1.008 / 127)).clamp(min=1e-30).bfloat16()
+            half[where] = (x.float() / scale[..., None]).round().to(torch.int8)
+            scales[where] = scale
+
+
+def read(cache: LayerCache, rows: Tensor, dtype: torch.dtype) -> list[Tensor]:
+    """Keys and values, at these indices into a cache viewed as (-1, head size)."""
+    both, flat = [], rows.flatten()
+    for half, scales in _halves(cache):
+        x = half.view(-1, half.shape[-1]).index_select(0, flat)
+        if scales is not None:
+            x = x.to(dtype).mul_(scales.view(-1, 1).index_select(0, flat))
+        both.append(x.view(*rows.shape, -1))
+    return both
+
+
+def _halves(cache: LayerCache) -> list[tuple[Tensor, Tensor | None]]:
+    return [(cache.keys, cache.key_scales), (cache.values, cache.value_scales)]
