@@ -85,7 +85,7 @@ def main() -> None:
     flags = ["--device=cpu", f"--dtype={args.dtype}"]
     with (
         tempfile.TemporaryDirectory() as logs,
-        RealServer(args.model, Path(logs), *flags) as server,
+        RealServer(args.model, Path(logs), *flags, "--speculate=0") as server,
     ):
         report("Redshard", partial(ours, server), list(WORKLOADS))
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=getattr(torch, args.dtype))

@@ -71,7 +71,7 @@ def main() -> None:
     parser.add_argument("--gib", type=float, default=64, help="the memory of each")
     parser.add_argument("--time", nargs="+", metavar="CASE", help="as benchmarks.steps takes them")
     args = parser.parse_args()
-    settings = Settings(model=args.folder, kv_cache_tokens=1 << 16)
+    settings = Settings(model=args.folder, kv_cache_tokens=1 << 16, speculate=0)
     planner = Planner(Path(args.folder), settings, torch.device("cuda"))
     memory = args.gib * 2**30 * settings.gpu_memory_utilization
     print((layout := planner.choose(args.gpus, memory)).flags)

@@ -49,6 +49,7 @@ def best_step(worker: Worker, capacity: Capacity, case: str) -> float:
 
 def run(variant: str, args: argparse.Namespace) -> list[float]:
     settings = Settings(
+        speculate=0,
         model=args.folder,
         quantize=args.quantize,
         kv_cache_tokens=args.kv_cache_tokens,
