@@ -47,6 +47,9 @@ COMMON = {
 SHAPES = {
     "llama-8b": {"vocab": 128256, "hidden": 4096, "mlp": 14336, "heads": Heads(32, 8, 128)},
     "smollm": {"vocab": 49152, "hidden": 960, "mlp": 2560, "heads": Heads(15, 5, 64)},
+    "int8-cache": {
+        "vocab": 64, "hidden": 64, "mlp": 64, "heads": Heads(32, 8, 128), "int8_cache": True,
+    },
     "qwen": {
         "vocab": 151936, "hidden": 3584, "mlp": 18944, "heads": Heads(28, 4, 128),
         "qkv_bias": True, "head_norms": True, "cap": 30.0, "sinks": True, "windows": (0, 1024),
@@ -86,6 +89,7 @@ def launch_model(shape, ops, dtype):
     worker = ShardWorker(model, attention, 128, 128, config.vocab)
     worker.allocate_cache(2**32 // worker.page_bytes)  # past 2 GiB, AMD gets other instructions
     worker.rehearse(tuning.distinct_sizes, tuning.distinct_sizes)
+    ops.draft_from_history(worker.rows, *worker.picker.views[::3])
     ops.norm_add(worker.hidden, model.norm, worker.hidden, model.norm)
 
 
