@@ -12,9 +12,11 @@ def empty_caches(
     shape = (layers, 2, pages, heads.kv, PAGE_SIZE)
     if not int8:
         return [LayerCache(*layer) for layer in like.new_empty(*shape, heads.size)]
-    codes = like.new_empty(*shape, heads.size, dtype=torch.int8)
+    keys = like.new_empty(layers, *shape[2:], heads.size, dtype=torch.int8)
+    # A matrix unit can transpose 16-bit operands as it loads them, but not bytes.
+    values = keys.new_empty(layers, pages, heads.kv, heads.size, PAGE_SIZE).mT
     scales = like.new_empty(shape, dtype=torch.bfloat16)
-    return [LayerCache(*own, *scale) for own, scale in zip(codes, scales, strict=True)]
+    return [LayerCache(k, v, *both) for k, v, both in zip(keys, values, scales, strict=True)]
 
 
 def store(cache: LayerCache, slots: Tensor, keys: Tensor, values: Tensor) -> None:
@@ -34,10 +36,12 @@ def read(cache: LayerCache, rows: Tensor, dtype: torch.dtype) -> list[Tensor]:
     """Keys and values, at these indices into a cache viewed as (-1, head size)."""
     both, flat = [], rows.flatten()
     for half, scales in _halves(cache):
-        x = half.view(-1, half.shape[-1]).index_select(0, flat)
-        if scales is not None:
-            x = x.to(dtype).mul_(scales.view(-1, 1).index_select(0, flat))
-        both.append(x.view(*rows.shape, -1))
+        if scales is None:
+            x = half.view(-1, half.shape[-1]).index_select(0, flat)
+        else:
+            x = half.flatten(0, 1)[flat // PAGE_SIZE, flat % PAGE_SIZE].to(dtype)
+            x *= scales.view(-1, 1).index_select(0, flat)
+        both.append(x.reshape(*rows.shape, -1))
     return both
 
 

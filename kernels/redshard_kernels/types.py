@@ -40,7 +40,8 @@ class LayerCache(NamedTuple):
     keys: Tensor
     values: Tensor
     key_scales: Tensor | None = None
-    """If the keys are int8: bfloat16 (pages, KV heads, PAGE_SIZE), and likewise for the values."""
+    """If the keys are int8: bfloat16 (pages, KV heads, PAGE_SIZE), and likewise for the values,
+    whose last two dimensions are then swapped in memory."""
     value_scales: Tensor | None = None
 
 

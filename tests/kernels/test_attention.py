@@ -144,7 +144,7 @@ def test_pages_past_two_to_the_31_elements():
 
     small = LayerCache(*qkv.new_zeros(2, 1, 2, PAGE_SIZE, 64))
     q = TorchOps().rope_and_cache(qkv, None, rope, Inputs(positions, positions, positions), small)
-    expected = plain_attention(q, *(half[0, :, :9].transpose(0, 1) for half in small), 0)
+    expected = plain_attention(q, *(half[0, :, :9].transpose(0, 1) for half in small[:2]), 0)
     torch.testing.assert_close(out, expected.flatten(1), atol=5e-3, rtol=5e-3)
 
 

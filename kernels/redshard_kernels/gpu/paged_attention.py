@@ -120,6 +120,10 @@ def _sweep(
     within_page = (lane % PAGE * SIZE)[:, None] + column
     # Reading page numbers a round early lets the compiler pipeline the loads that depend on them.
     ahead = tl.load(table + start // PAGE + lane // PAGE, mask=start + lane < stop, other=0)
+    if key_scales is not None:  # it pipelines none that do not feed a product, so likewise
+        next_key, next_value = _scales(key_scales, value_scales, ahead, KV_HEADS, PAGE)
+        second = table + (start + BLOCK_N) // PAGE + lane // PAGE
+        further = tl.load(second, mask=start + lane + BLOCK_N < stop, other=0)
     for block in range(start, stop, BLOCK_N):
         n, page = block + lane, ahead
         inside = (n < stop) | (not MASKED)
@@ -128,12 +132,19 @@ def _sweep(
         at = (page.to(tl.int64) * (KV_HEADS * PAGE * SIZE))[:, None] + within_page
         mask = inside[:, None] & ((column < SIZE) | (SIZE == BLOCK_SIZE))
         k = tl.load(keys + at, mask=mask, other=0.0).to(q.dtype)
-        v = tl.load(values + at, mask=mask, other=0.0).to(q.dtype)
+        if key_scales is None:
+            v = tl.load(values + at, mask=mask, other=0.0)
+        else:  # any byte is a finite value, and its gain masks it
+            swapped = page.to(tl.int64) * (KV_HEADS * PAGE * SIZE) + lane % PAGE
+            swapped = tl.max_contiguous(tl.multiple_of(swapped, PAGE), PAGE)
+            across = tl.minimum(tl.arange(0, BLOCK_SIZE), SIZE - 1)[:, None] * PAGE
+            v = tl.trans(tl.load(values + swapped[None, :] + across).to(q.dtype))
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if key_scales is not None:
-            slot = page.to(tl.int64) * (KV_HEADS * PAGE) + lane % PAGE
-            scores *= tl.load(key_scales + slot, mask=inside, other=0.0).to(tl.float32)[None, :]
-            gain = tl.load(value_scales + slot, mask=inside, other=0.0).to(tl.float32)
+            scores *= tl.where(inside, next_key.to(tl.float32), 0.0)[None, :]
+            gain = tl.where(inside, next_value.to(tl.float32), 0.0)
+            next_key, next_value = _scales(key_scales, value_scales, further, KV_HEADS, PAGE)
+            further = tl.load(following + BLOCK_N // PAGE, mask=n + 2 * BLOCK_N < stop, other=0)
         if CAP > 0:
             scores = (2 * tl.sigmoid(scores * (2 * SCALE / CAP)) - 1) * (CAP / SCALE)
         if MASKED:
@@ -155,6 +166,14 @@ def _sweep(
         total = tl.dot(chances.to(v.dtype), v, total * fade[:, None], input_precision="ieee")
         peak = higher
     return total, peak, weight
+
+
+@triton.jit
+def _scales(
+    keys: tl.tensor, values: tl.tensor, page: tl.tensor, KV_HEADS: tl.constexpr, PAGE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    slot = page.to(tl.int64) * (KV_HEADS * PAGE) + tl.arange(0, page.shape[0]) % PAGE
+    return tl.load(keys + slot), tl.load(values + slot)
 
 
 @triton.jit

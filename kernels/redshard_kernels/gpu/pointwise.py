@@ -126,7 +126,11 @@ def rotate_and_store(
         stored = is_value & (kv_head < KV_HEADS)
         tl.store(value_scales + cached // SIZE, scale, mask=stored)
     _store_halves(keys + cached + column, a, b, mask & (head >= HEADS) & ~is_value, half)
-    _store_halves(values + cached + column, a, b, mask & is_value, half)
+    if key_scales is None:
+        _store_halves(values + cached + column, a, b, mask & is_value, half)
+    else:
+        swapped = cached - slot % PAGE * (SIZE - 1) + column * PAGE
+        _store_halves(values + swapped, a, b, mask & is_value, half * PAGE)
 
 
 @triton.jit
