@@ -11,6 +11,7 @@ import torch
 
 from redshard_kernels.attention.base import Attention, Layout
 from redshard_kernels.gpu.attention import TritonAttention
+from redshard_kernels.paging import empty_caches
 from redshard_kernels.tuning import Sweep, Tuning
 from redshard_kernels.types import PAGE_SIZE, LayerCache, Softmax
 from redshard_server.tune.rig import Rig
@@ -42,7 +43,8 @@ _FLASH_MARGIN = 0.95
 def attention_key(setup: AttentionSetup, choice: str) -> Key:
     windows = " ".join(map(str, sorted(set(setup.windows))))
     softmax = "plain" if setup.plain else "capped"
-    return ("attention", str(setup.dtype), *setup.heads, f"windows {windows}", softmax, choice)
+    dtype = f"{setup.dtype} over int8" if setup.int8 else str(setup.dtype)
+    return ("attention", dtype, *setup.heads, f"windows {windows}", softmax, choice)
 
 
 class Workload:
@@ -85,16 +87,20 @@ class Workload:
                 torch.from_numpy(array).to(device, torch.int32)
                 for array in (*tables, np.arange(layout.tokens) + shifts, pages)
             )
-            queries = cache.keys.new_empty(layout.tokens, heads.query, heads.size).normal_()
+            shape = layout.tokens, heads.query, heads.size
+            queries = torch.randn(shape, dtype=self.rig.dtype, device=device)
             calls.append(partial(bind(copies, positions, table), queries, cache, Softmax()))
         return lambda: [call() for call in calls]
 
     @cached_property
     def _cache(self) -> LayerCache:
-        page = (self.setup.heads.kv, PAGE_SIZE, self.setup.heads.size)
-        pages = _CACHE_BYTES // (2 * math.prod(page) * self.rig.dtype.itemsize)
-        both = torch.empty(2, pages, *page, dtype=self.rig.dtype, device=self.rig.device)
-        return LayerCache(*both.normal_())
+        heads, like = self.setup.heads, torch.empty(0, dtype=self.rig.dtype, device=self.rig.device)
+        pages = _CACHE_BYTES // (2 * heads.kv * PAGE_SIZE * heads.size * like.itemsize)
+        (cache,) = empty_caches(1, pages, heads, like, self.setup.int8)
+        for half in cache:
+            if half is not None:
+                half.normal_() if half.is_floating_point() else half.random_(-2, 3)
+        return cache
 
 
 class SweepContest:
