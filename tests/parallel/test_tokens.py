@@ -9,6 +9,7 @@ import pytest
 from llguidance import LLMatcher
 from msgspec.structs import replace
 
+from redshard_router.engine import speculation
 from redshard_router.messages import Request, Sampling, Start
 from redshard_router.settings import Settings
 from redshard_server.models.place import Place
@@ -22,6 +23,7 @@ from tests.text.checkpoints import write_sentencepiece
 
 VOCAB, TOKENIZER = 301, 292  # neither splits evenly
 SETTINGS = Settings(
+    speculate=0,
     model="test", dtype="float32", max_model_len=96, kv_cache_tokens=224, max_num_seqs=8,
     max_num_batched_tokens=48,
 )  # fmt: skip
@@ -119,6 +121,18 @@ def test_sharding_changes_no_token(team, layout, model, unsharded):
     assert outcome(engine, adapter) == (ready, tokens, ranks, pytest.approx(logprobs, abs=1e-3))
     assert len(ranks) > 20 and all(len(output) >= 6 for output in tokens)
     assert bool(adapter) == (model == "lora")
+
+
+@pytest.mark.parametrize(("layout", "draft"), [(Layout(4), True), (Layout(2, 2), False)])
+def test_drafts_change_no_token(team, layout, draft, unsharded, monkeypatch):
+    monkeypatch.setattr(speculation, "MATCH", 1)
+    plain, _, (_, tokens, *_) = unsharded("llama")
+    settings, folder = replace(SETTINGS, speculate=3), plain.folder if draft else None
+    engine = ShardedEngine(team(4), layout, replace(plain, settings=settings, draft_folder=folder))
+    assert outcome(engine, None)[1] == tokens
+    requests = [Request(0, [1], 40, Sampling(logit_bias={1: 20, 2: 20}))]
+    assert engine.run(requests) == ShardedEngine(None, None, plain).run(requests)
+    assert sum(update.accepted for update in engine.updates) > 5
 
 
 def test_only_filters_and_scores_gather_the_logits(team, unsharded, monkeypatch):

@@ -13,6 +13,7 @@ from redshard_router.engine.plan import Capacity, Masks, PendingStep, StepPlan, 
 from redshard_router.messages import Ready, Start
 from redshard_router.wire import frame
 from redshard_server.parallel.channel import SILENT_SECONDS, Channel
+from redshard_server.parallel.deadline import Deadline, Timed
 from redshard_server.parallel.messages import Layout, Load, Result, Seat, Step, StepMasks
 from redshard_server.parallel.processes import spawn_follower
 from redshard_server.parallel.rank import Rank
@@ -43,7 +44,7 @@ class Team:
             report = partial(lambda rank, what: lost(f"rank {rank} {what}"), rank)
             self.channels.append(channel := Channel(connection, report, _LOADING_SILENT_SECONDS))
             channel.send(frame(replace(seat, rank=rank, device=devices[rank])))
-        self._rank = Rank(seat, job)
+        self._rank, self._lost = Rank(seat, job), lost
 
     def load(self, start: Start, layout: Layout) -> tuple["ShardedWorker", Capacity, Ready]:
         if self._rank.seat.backend == "gloo":  # its collectives run on the host
@@ -53,7 +54,9 @@ class Team:
         stage, capacity, ready = self._rank.load(Load(start, layout))
         for channel in self.channels:
             channel.patience = SILENT_SECONDS
-        return ShardedWorker(stage, self.channels), capacity, ready
+        timeout = start.settings.engine_timeout or ready.step_timeout
+        deadline = Deadline(timeout, capacity.step_tokens, self._lost)
+        return ShardedWorker(stage, self.channels, deadline), capacity, ready
 
     def _spawn(self, count: int) -> tuple[list[socket.socket], str]:
         """They meet in a file with no name, which no one else can open and no crash can leave."""
@@ -71,11 +74,12 @@ class Team:
 class ShardedWorker:
     """Followers get a plan before rank 0 starts on it, and only a pipeline's last stage answers."""
 
-    def __init__(self, stage: Stage, channels: list[Channel]) -> None:
-        self.stage, self._channels = stage, channels
+    def __init__(self, stage: Stage, channels: list[Channel], deadline: Deadline) -> None:
+        self.stage, self._channels, self._deadline = stage, channels, deadline
         self._last_stage = channels[-stage.place.ranks :]
 
     def forward(self, plan: StepPlan) -> None:
+        self._deadline.begin(sum(plan.counts))
         framed = frame(Step(plan))
         for channel in self._channels:
             channel.send(framed)
@@ -87,7 +91,7 @@ class ShardedWorker:
             for channel in self._last_stage:
                 channel.send(framed)
         pending = self.stage.sample(masks)
-        return pending if self.stage.place.last else self
+        return Timed(pending if self.stage.place.last else self, self._deadline)
 
     def result(self) -> StepResult:
         """Of the oldest step in the pipeline."""
