@@ -23,9 +23,8 @@ from tests.text.checkpoints import write_sentencepiece
 
 VOCAB, TOKENIZER = 301, 292  # neither splits evenly
 SETTINGS = Settings(
-    speculate=0,
     model="test", dtype="float32", max_model_len=96, kv_cache_tokens=224, max_num_seqs=8,
-    max_num_batched_tokens=48,
+    max_num_batched_tokens=48, speculate=0,
 )  # fmt: skip
 SAMPLINGS = [
     {},
