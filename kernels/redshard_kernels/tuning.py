@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 RUNGS = (1, 16, 32, 64, 128, 256, 512)
 """The token counts at which the choice of a product may change."""
-_SLICED_GROUP = 64
+_SLICED_GROUP = 128
 """With smaller groups, scaling the sums of slices costs more than it saves."""
 
 
@@ -53,15 +53,18 @@ class Product(NamedTuple):
     least_inputs: int = 0
     even: bool = False
     """Serves only rows that `depth` divides, since a short last step takes almost as long."""
+    symmetric: bool = False
+    """Serves only weights that have no zeros."""
 
     def serves(self, tokens: int, shape: Shape) -> bool:
-        _, group, *_ = *shape.layout.split("-"), "0"
+        parts = shape.layout.split("-")  # the fields of a `Scheme`
         return (
             tokens <= self.tokens * self.repeats
             and shape.outputs >= self.least
             and shape.inputs >= self.least_inputs
             and not (self.even and shape.inputs % self.depth)
-            and not (self.slices > 1 and 0 < int(group) < _SLICED_GROUP)
+            and not (self.symmetric and len(parts) > 3)
+            and not (self.slices > 1 and 0 < int(parts[1]) < _SLICED_GROUP)
         )
 
 
@@ -116,14 +119,32 @@ class Tuning:
         return fit(self.narrow), fit(self.wide)
 
 
-_HOPPER_TILES = (
-    Product(tokens=16, least=12000, rows=128, depth=256, warps=8, stages=3),
-    Product(tokens=16, least=0, rows=64, depth=256, warps=4, stages=3, splits=4),
-    Product(tokens=64, least=12000, rows=128, depth=128, warps=8, stages=4),
-    Product(tokens=64, least=0, rows=64, depth=128, warps=4, stages=4, splits=2),
-    Product(tokens=128, least=12000, rows=128, depth=64, warps=4, stages=4, repeats=4),
-    Product(tokens=128, least=0, rows=64, depth=128, warps=4, stages=3, repeats=4),
-)
+def _hopper_tiles(depth: int, stages: int) -> tuple[Product, ...]:
+    """For several tokens and quantised weights. Two programs must fit on a processor at once, so
+    that one unpacks while the other multiplies."""
+    tall = Product(tokens=128, least=0, rows=64, depth=depth, warps=4, stages=stages)
+    short = Product(tokens=64, least=0, rows=64, depth=128, warps=4, stages=4)
+    return (
+        Product(tokens=16, least=12000, rows=64, depth=256, warps=4, stages=3),
+        Product(tokens=16, least=0, rows=64, depth=256, warps=4, stages=3, splits=4),
+        Product(tokens=32, least=12000, rows=128, depth=256, warps=8, stages=3),
+        short._replace(tokens=32, splits=4),
+        short._replace(least=12000, rows=128, warps=8),
+        short._replace(least_inputs=8000, splits=4),
+        short._replace(splits=2),
+        Product(tokens=128, least=12000, rows=128, depth=64, warps=8, stages=4),
+        tall._replace(least_inputs=8000, splits=4),
+        tall._replace(least=6000, splits=2),
+        short._replace(repeats=2, splits=2),
+        Product(tokens=256, least=12000, rows=64, depth=64, warps=4, stages=3),
+        tall._replace(repeats=2, least_inputs=8000, splits=2),
+        tall._replace(repeats=2, least=6000),
+        short._replace(repeats=4),
+        Product(tokens=128, least=12000, rows=128, depth=64, warps=8, stages=4, repeats=4),
+        tall._replace(repeats=4),
+    )
+
+
 HOPPER = Tuning(
     free_tokens=256,
     narrow=Sweep(lanes=16, keys=64, warps=2, stages=2, waves=2),
@@ -146,17 +167,19 @@ HOPPER = Tuning(
         Product(tokens=128, least=12000, rows=128, depth=128, warps=4, stages=3),
     ),
     four_bits=(
+        Product(1, least=12000, rows=32, depth=512, warps=4, stages=3, slices=4, symmetric=True),
         Product(tokens=1, least=12000, rows=32, depth=1024, warps=8, stages=3, slices=8),
         Product(tokens=1, least=0, rows=16, depth=1024, warps=4, stages=3, slices=4),
+        Product(tokens=1, least=6000, rows=8, depth=2048, warps=2, stages=1, even=True),
         Product(tokens=1, least=0, rows=4, depth=2048, warps=2, stages=1, even=True),
         Product(tokens=1, least=0, rows=4, depth=1024, warps=1, stages=1),
-        *_HOPPER_TILES,
+        *_hopper_tiles(depth=128, stages=3),
     ),
     eight_bits=(
         Product(tokens=1, least=12000, rows=4, depth=1024, warps=2, stages=1),
         Product(tokens=1, least=0, rows=16, depth=512, warps=4, stages=4, slices=4),
         Product(tokens=1, least=0, rows=4, depth=1024, warps=2, stages=1),
-        *_HOPPER_TILES,
+        *_hopper_tiles(depth=64, stages=4),
     ),
     experts=(
         Product(tokens=1, least=0, rows=4, depth=1024, warps=4, stages=1),

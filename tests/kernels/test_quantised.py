@@ -1,5 +1,7 @@
 """The quantised layout, and products with it."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -8,7 +10,7 @@ from redshard_kernels.check_quantised import QuantisedComparison
 from redshard_kernels.cpu import cpu_ops
 from redshard_kernels.linear import Linear
 from redshard_kernels.quantised import Quantised, Scheme
-from redshard_kernels.tuning import Product
+from redshard_kernels.tuning import TABLES, Product, Shape, tuning_for
 from tests.kernels.common import DEVICE, DTYPES, ON_GPU, triton_ops
 
 CPU = torch.device("cpu")
@@ -101,3 +103,12 @@ def test_every_code_is_decoded_exactly(code, dtype):
     for way, columns in [("lone", slice(21, 22)), ("sliced", slice(24, 40))]:
         ops = triton_ops(WAYS[way][0]._replace(rows=64 if ON_GPU else 256))
         assert torch.equal(ops.project(x[columns], None, Linear(matrix)).T, expected[:, columns])
+
+
+@pytest.mark.parametrize("architecture", [*TABLES, "gfx1100"])
+@pytest.mark.parametrize("scheme", SCHEMES, ids=lambda scheme: scheme.name)
+def test_no_table_expands_weights_for_a_few_tokens(architecture, scheme):
+    sizes = itertools.product((48, 6144, 28672), (328, 4096, 14336), (1, 2, 64))
+    for outputs, inputs, tokens in sizes:
+        how = tuning_for(architecture).product(tokens, Shape(scheme.name, outputs, inputs))
+        assert (how.tokens == 1) == (tokens == 1)

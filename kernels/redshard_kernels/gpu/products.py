@@ -72,8 +72,8 @@ class TritonProducts(TorchProducts):
         self.launch(
             skinny.skinny_product, (across, down, splits), x, linear.bias, *(norm or (None, 0.0)),
             out, len(x), parts, arrivals, N=linear.outputs, BLOCK_M=how.tokens, BLOCK_N=how.rows,
-            SPLITS=splits, **operands(weight), **blocks(how, x, weight), **_NO_ROPE | then,
-            num_warps=how.warps, num_stages=how.stages,
+            SPLITS=splits, REPEATS=down > 1, **operands(weight), **blocks(how, x, weight),
+            **_NO_ROPE | then, num_warps=how.warps, num_stages=how.stages,
         )  # fmt: skip
 
     def expand(self, weight: Quantised, like: Tensor) -> Tensor:

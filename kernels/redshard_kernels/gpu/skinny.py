@@ -42,24 +42,27 @@ def skinny_product(
     BLOCK_K: tl.constexpr,
     SLICES: tl.constexpr,
     SPLITS: tl.constexpr,
+    REPEATS: tl.constexpr,
 ) -> None:
     """`x @ weight.T`, with `x` normed if there is a `gain`. THEN is store, add, rope or a gate.
 
     Gating and RoPE each combine two outputs that lie `half` apart, so for those a block takes its
     weight rows in such pairs.
     """
-    token = tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    token = tl.arange(0, BLOCK_M)[:, None]
+    if REPEATS or CODE != "dense":  # on Hopper it delays a dense tile's loads, by up to a tenth
+        token += tl.program_id(1) * BLOCK_M
     n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     paired: tl.constexpr = THEN != "store" and THEN != "add"
     half: tl.constexpr = SIZE // 2 if THEN == "rope" else N // 2
-    inside, target = n < N, out + token.to(tl.int64) * N + n[None, :]
+    inside = n < N
     if paired:
         n = n // 2 // half * 2 * half + n // 2 % half + n % 2 * half
     n = tl.where(inside, n, 0)
     mask = (token < count) & inside[None, :]
     early: tl.constexpr = BLOCK_M * BLOCK_N <= 4096  # in a larger tile it would crowd the registers
     if THEN == "add" and early:  # these loads come first, so that they overlap the product
-        residual = tl.load(target, mask=mask)
+        residual = tl.load(out + token * N + n[None, :], mask=mask)
     if THEN == "rope":
         angles = rope + tl.load(positions + token, mask=token < count, other=0).to(tl.int64) * SIZE
         slot = tl.load(slots + token, mask=token < count, other=0)
@@ -98,6 +101,8 @@ def skinny_product(
                 values, N // SIZE - 2 * KV_HEADS, KV_HEADS, SIZE, PAGE,
             )  # fmt: skip
     else:
+        column = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+        target = out + token.to(tl.int64) * N + column
         if THEN == "add":
             y += (residual if early else tl.load(target, mask=mask)).to(tl.float32)
         tl.store(target, y, mask=mask)

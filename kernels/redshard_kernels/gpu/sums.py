@@ -38,6 +38,8 @@ def row_sums(
             tokens, real, n, weight, scales, zeros, gain, eps, split * steps, steps, K, CODE, GROUP,
             BLOCK_K, SLICES, even,
         )  # fmt: skip
+    elif tokens.shape[0] > 1 and CODE == "dense":
+        y = _dense(tokens, real, n, weight, split * steps, steps, K, BLOCK_K, even)
     elif tokens.shape[0] > 1:
         y = _tiled(
             tokens, real, n, weight, scales, zeros, split * steps, steps, K, CODE, GROUP, BLOCK_K,
@@ -48,6 +50,29 @@ def row_sums(
     else:
         y = lone_quantised(tokens, n, weight, scales, zeros, gain, eps, K, CODE, GROUP, BLOCK_K)
     return y
+
+
+@triton.jit
+def _dense(
+    tokens: tl.tensor,
+    real: tl.tensor,
+    n: tl.tensor,
+    weight: tl.tensor,
+    first: tl.tensor,
+    STEPS: tl.constexpr,
+    K: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    EVEN: tl.constexpr,
+) -> tl.tensor:
+    rows = weight + n.to(tl.int64)[:, None] * K
+    total = tl.zeros((tokens.shape[0], n.shape[0]), tl.float32)
+    for start in range(0, STEPS * BLOCK_K, BLOCK_K):
+        k = first * BLOCK_K + start + tl.arange(0, BLOCK_K)[None, :]
+        inside = (k < K) | EVEN
+        w = tl.load(rows + k, mask=inside, other=0.0, eviction_policy="evict_first")
+        a = tl.load(tokens + k, mask=inside & real, other=0.0)
+        total = tl.dot(a, tl.trans(w), total, input_precision="ieee")
+    return total
 
 
 @triton.jit
@@ -67,24 +92,16 @@ def _tiled(
     EVEN: tl.constexpr,
 ) -> tl.tensor:
     """Unpacked weights go on the left, which a matrix unit can take straight from registers."""
-    count: tl.constexpr = tokens.shape[0]
-    total = tl.zeros((count, n.shape[0]) if CODE == "dense" else (n.shape[0], count), tl.float32)
+    total = tl.zeros((n.shape[0], tokens.shape[0]), tl.float32)
     for index in range(STEPS):
         step = first + index
         k = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
-        inside = (k < K) | EVEN
-        if CODE == "dense":
-            at = weight + n.to(tl.int64)[:, None] * K + k
-            w = tl.load(at, mask=inside, other=0.0, eviction_policy="evict_first")
-        a = tl.load(tokens + k, mask=inside & real, other=0.0)
-        if CODE == "dense":
-            total = tl.dot(a, tl.trans(w), total, input_precision="ieee")
-        else:
-            w = codes.weight_tile(
-                weight, scales, zeros, n, step, a.dtype, K, CODE, GROUP, BLOCK_K, EVEN
-            )
-            total = _await(tl.dot(w, tl.trans(a), total, input_precision="ieee"))
-    return total if CODE == "dense" else tl.trans(total)
+        a = tl.load(tokens + k, mask=((k < K) | EVEN) & real, other=0.0)
+        w = codes.weight_tile(
+            weight, scales, zeros, n, step, a.dtype, K, CODE, GROUP, BLOCK_K, EVEN
+        )
+        total = _await(tl.dot(w, tl.trans(a), total, input_precision="ieee"))
+    return tl.trans(total)
 
 
 @triton.jit
