@@ -40,7 +40,7 @@ def _int4(values: Tensor, scheme: Scheme) -> Block:
     zeros = (-low / step).round_()
 
     def levels(scales: Tensor) -> Tensor:
-        return (groups / scales).round_().clamp_(-zeros, 15 - zeros)
+        return torch.div(groups, scales).round_().clamp_(-zeros, 15 - zeros)
 
     tried = torch.stack([(step * clip).to(scheme.scales) for clip in _CLIPS])
     errors = [torch.linalg.vector_norm(levels(s).mul_(s).sub_(groups), dim=2) for s in tried]
