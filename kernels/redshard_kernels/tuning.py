@@ -152,6 +152,8 @@ HOPPER = Tuning(
     wide=Sweep(lanes=128, keys=64, warps=8, stages=3, waves=1),
     products=(
         Product(tokens=1, least=6000, rows=2, depth=2048, warps=8, stages=1, even=True),
+        Product(tokens=1, least=3000, rows=4, depth=2048, warps=4, stages=1, even=True),
+        Product(tokens=1, least=0, rows=4, depth=1024, warps=4, stages=1, least_inputs=10000),
         Product(tokens=1, least=0, rows=4, depth=2048, warps=4, stages=1, even=True),
         Product(tokens=1, least=0, rows=4, depth=1024, warps=4, stages=1),
         Product(tokens=16, least=6000, rows=64, depth=256, warps=4, stages=4),
