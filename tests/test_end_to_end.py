@@ -72,7 +72,7 @@ def hide_ids_past_the_tokenizer(folder):
 def test_alone(subject):
     change = subject.check(subject.prompts(19))
     assert change["step_seconds_count:prefill"] == 1
-    assert change["step_seconds_count:decode"] == NEW - 1
+    assert change["step_seconds_count:decode"] + change["draft_tokens_accepted_total"] == NEW - 1
     assert change["generation_tokens_total"] == NEW
 
 

@@ -19,6 +19,11 @@ def empty_caches(
     return [LayerCache(k, v, *both) for k, v, both in zip(keys, values, scales, strict=True)]
 
 
+def head_bytes(size: int, dtype: torch.dtype, int8: bool) -> int:
+    """Of one token's key in one head, or of its value."""
+    return size + torch.bfloat16.itemsize if int8 else size * dtype.itemsize
+
+
 def store(cache: LayerCache, slots: Tensor, keys: Tensor, values: Tensor) -> None:
     """Each is (tokens, KV heads, head size)."""
     where = slots // PAGE_SIZE, slice(None), slots % PAGE_SIZE

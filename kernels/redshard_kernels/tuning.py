@@ -76,6 +76,8 @@ class Tuning:
     """Attention for a token or two."""
     narrow_small: Sweep
     """The same, for heads of 64."""
+    narrow_int8: Sweep | None = None
+    """The same, over a cache in 8 bits, whose unpacking needs more programs at once."""
     wide: Sweep
     """Attention for prompts and shared prefixes."""
     products: tuple[Product, ...]
@@ -149,6 +151,7 @@ HOPPER = Tuning(
     free_tokens=256,
     narrow=Sweep(lanes=16, keys=64, warps=2, stages=2, waves=2),
     narrow_small=Sweep(lanes=16, keys=64, warps=4, stages=3, waves=2),
+    narrow_int8=Sweep(lanes=16, keys=64, warps=4, stages=3, waves=3),
     wide=Sweep(lanes=128, keys=64, warps=8, stages=3, waves=1),
     products=(
         Product(tokens=1, least=6000, rows=2, depth=2048, warps=8, stages=1, even=True),

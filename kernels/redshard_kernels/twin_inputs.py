@@ -23,13 +23,13 @@ def gather_inputs(rows: Rows, entries: Tensor, pages: Tensor, out: Inputs) -> No
     row, shift = (column.repeat_interleave(counts) for column in (own_rows, starts - firsts))
     position = torch.arange(len(row), device=row.device) + shift
     index, offset = position // PAGE_SIZE, position % PAGE_SIZE
-    begins = offset == 0
+    begins, tables = offset == 0, rows.pages[:, : len(pages)]  # a draft model uses only the first
     given = index + page_shifts.repeat_interleave(counts)
-    rows.pages[row[begins], :, index[begins]] = pages.T[given[begins]]
+    tables[row[begins], :, index[begins]] = pages.T[given[begins]]
     padding = (0, len(out.tokens) - len(row))
     out.tokens.copy_(F.pad(rows.tokens[row, position], padding))
     out.positions.copy_(F.pad(position, padding))
-    out.slots.copy_(F.pad(rows.pages[row, :, index].T * PAGE_SIZE + offset, padding))
+    out.slots.copy_(F.pad(tables[row, :, index].T * PAGE_SIZE + offset, padding))
 
 
 def draft_from_history(rows: Rows, picks: Tensor, depths: Tensor) -> None:

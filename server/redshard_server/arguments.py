@@ -99,7 +99,7 @@ class Arguments:
 
 def _build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="redshard serve",
+        prog="redshard {serve,tune}",
         usage="%(prog)s MODEL [flags]",
         epilog="docs/migrating.md tells what becomes of vLLM's and TGI's other flags.",
         allow_abbrev=False,

@@ -212,6 +212,7 @@ def test_metrics_account_for_a_request(fake_server):
         "prefix_cache_hit_tokens_total": fake_engine.CACHED_TOKENS,
         "generation_tokens_total": 5,
         "preemptions_total": 1,
+        "replica_routed_total:0": 1,
         "request_queue_seconds_count": 1,
         "time_to_first_token_seconds_count": 1,
         "inter_token_seconds_count": 4,

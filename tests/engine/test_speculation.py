@@ -37,3 +37,14 @@ def test_it_drafts_where_that_pays():
 )
 def test_it_seldom_drafts_where_that_does_not(requests, how):
     assert drafting_share(requests, **how) < 0.12
+
+
+def test_windows_free_their_pages_though_every_step_crosses_a_page():
+    drafting = Drafting(depths=(3,), tokens=16, from_history=False)
+    harness, held = Harness(pages=400, windows=(0, 8), drafting=drafting), []
+    harness.worker.luck = SimpleNamespace(random=lambda: 0)
+    harness.add(Request(0, [1], 200))
+    while not harness.loop.idle:
+        harness.step()
+        held.append(round(harness.last.kv_usage * 400))
+    assert 50 <= max(held) <= 51 + 5

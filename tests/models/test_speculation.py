@@ -72,6 +72,13 @@ def test_a_model_that_drafts_for_itself_is_always_right(tmp_path):
     assert accepted_share(engine) == 1
 
 
+def test_a_draft_model_serves_a_model_with_windows(tmp_path):
+    model, requests = save(tmp_path / "target", "gemma3"), [Request(0, [5] * 30, 20)]
+    save(tmp_path / "draft", "llama")
+    engine = small_engine(tmp_path / "target", speculate=2, draft=tmp_path / "draft")
+    assert engine.run(requests) == [greedy(model, [5] * 30, 20)]
+
+
 def test_drafts_stop_at_the_context_limit(tmp_path):
     model = save(tmp_path, "llama")
     engine = small_engine(tmp_path, speculate=15, draft=tmp_path, max_model_len=48)

@@ -89,9 +89,9 @@ def test_a_pair_stays_on_one_card_and_replicas_do_not_overlap(choose):
 @pytest.mark.parametrize(
     ("visible", "settings", "message"),
     [
-        (2, {}, r"131.4 GiB, and 117.8 GiB of 2 GPUs.* on 4 .*-size 4\. .*--quantize int8"),
-        (8, {"tensor_parallel_size": 1}, r"58.9 GiB of 1 GPU .*--quantize int4"),
-        (4, {"data_parallel_size": 2}, "117.8 GiB of 2 GPUs"),
+        (2, {}, r"131.4 GiB, and 120.3 GiB of 2 GPUs.* on 4 .*-size 4\. .*--quantize int8"),
+        (8, {"tensor_parallel_size": 1}, r"60.2 GiB of 1 GPU .*--quantize int4"),
+        (4, {"data_parallel_size": 2}, "120.3 GiB of 2 GPUs"),
         (2, {"tensor_parallel_size": 4}, "-size 4 needs 4 GPUs, but this process sees 2"),
         (2, {"data_parallel_size": 3}, "^--data-parallel-size 3 needs 3 GPUs"),
         (8, {"pipeline_parallel_size": 81}, "cannot split 80 layers"),

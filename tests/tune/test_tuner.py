@@ -195,7 +195,11 @@ def test_experts_are_checked_and_use_what_was_measured(tmp_path, monkeypatch, ru
     contests = [ProductContest(rig, tuning, matrices, rung, 1) for matrices in both]
     assert [contest.measure(contest.starts[0]) for contest in contests] == [1.0] * 2
     monkeypatch.setattr("redshard_kernels.gpu.experts.cdiv", lambda a, b: 1)
-    assert [contest.measure(contest.starts[0]) for contest in contests] == [math.inf] * 2
+    torch.use_deterministic_algorithms(True, warn_only=True)  # so that unwritten memory is NaN
+    try:
+        assert [contest.measure(contest.starts[0]) for contest in contests] == [math.inf] * 2
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def test_a_sweep_that_differs_from_the_twin_is_not_timed(machine, monkeypatch):

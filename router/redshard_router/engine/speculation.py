@@ -32,7 +32,8 @@ class Speculation:
         if len(drafting.depths) > 1:
             chances = {s: chance for s, chance in chances.items() if chance > _LEAST_CHANCE}
             depth, shape = self._fastest(rows, list(chances.values()), depths)
-        for sequence in chances:
+        for sequence in chances if depth else ():
+            self.tables.settle(sequence)  # it may never stand at the end of a page
             stop = min(sequence.length + depth, sequence.limit - 1)
             counts[sequence] = self.tables.extend(sequence, stop) - sequence.scheduled
         return shape

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -26,11 +27,12 @@ from redshard_server.worker.graphs import Graphs
 
 _HEADS = Heads(8, 2, 128)
 _WINDOWS = (0, 50)
+_MXFP4 = Scheme("fp4", 32, torch.uint8)
 _SCHEMES = (
     Scheme("int4", 128, torch.float16, torch.uint8),
     Scheme("int4", 32, torch.float32, torch.float32),
     Scheme("int8", 0, torch.float32),
-    Scheme("fp4", 32, torch.uint8),
+    _MXFP4,
     Scheme("fp8", 128, torch.float32),
 )
 
@@ -61,7 +63,7 @@ class _Bench:
 
     def experts_error(self) -> float:
         """These counts reach every tile."""
-        mxfp4 = QuantisedComparison(self.ops(), self.dtype, self.device, _SCHEMES[2])
+        mxfp4 = QuantisedComparison(self.ops(), self.dtype, self.device, _MXFP4)
         return max(c.experts_error(n) for c in (self.compare(), mxfp4) for n in (1, 2, 21, 90))
 
     def products(self) -> Iterator[tuple[Comparison, int]]:
@@ -76,12 +78,12 @@ class _Bench:
         how = (self.tuning, self.processors, self.launcher, self.device)
         return TritonAttention(_HEADS, self.dtype, 16, *how)
 
-    def attention_error(self, backend: Attention, window: int, plain: bool = True) -> float:
-        return attention_error(backend, _HEADS, self.dtype, self.device, window, plain=plain)
+    def attention_error(self, backend: Attention, window: int, **how: Any) -> float:
+        return attention_error(backend, _HEADS, self.dtype, self.device, window, **how)
 
 
 _ERRORS: dict[str, Callable[[_Bench], float]] = {
-    "inputs": lambda bench: bench.compare().inputs_error(),
+    "inputs": lambda bench: max(bench.compare().inputs_error(), bench.compare().drafts_error()),
     "norm": lambda bench: bench.compare().norm_error(),
     "activation": lambda bench: bench.compare().activation_error(),
     "products": lambda bench: max(c.product_error(count) for c, count in bench.products()),
@@ -94,7 +96,8 @@ _ERRORS: dict[str, Callable[[_Bench], float]] = {
         c.qkv_error(count, norms) for c, count in bench.products() for norms in (False, True)
     ),
     "attention": lambda bench: max(
-        bench.attention_error(bench.attention(), window, plain=not window) for window in _WINDOWS
+        bench.attention_error(bench.attention(), window, plain=not window, int8=int8)
+        for window, int8 in zip((*_WINDOWS, 50), (False, False, True), strict=True)
     ),
     "delta": lambda bench: delta_error(bench.ops(), bench.dtype, bench.device),
     "sampling": lambda bench: bench.compare().sampling_error(),

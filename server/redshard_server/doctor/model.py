@@ -9,6 +9,7 @@ from typing import NoReturn
 import msgspec
 import torch
 
+from redshard_kernels.paging import head_bytes
 from redshard_kernels.twins import TorchOps
 from redshard_router.messages import Start
 from redshard_router.settings import Settings
@@ -46,18 +47,19 @@ def check_model(settings: Settings, folder: Path, bandwidth: Finding) -> list[Fi
     }
     gib = {name: f"{value / 2**30:.2f} GiB" for name, value in figures.items()}
     dtype = str(worker.model.dtype).removeprefix("torch.")
+    kind = "int8" if (int8 := worker.model.config.int8_cache) else dtype
     summary = (
         f"with {layout.flags}, each of {layout.size} ranks has about "
         * (layout.size > 1)
         + f"{gib['weight_bytes']} of weights, {gib['row_bytes']} for the state of {capacity.rows} "
-        f"requests, and {gib['kv_bytes']} of {dtype} KV cache, which holds {ready.kv_tokens:,} "
+        f"requests, and {gib['kv_bytes']} of {kind} KV cache, which holds {ready.kv_tokens:,} "
         f"tokens; the context is {ready.max_model_len:,}"
     )
     _, kv_heads, size = worker.model.heads
     shape = Shape(
         dtype=dtype,
         weight_bytes=sum(stage.step_bytes for stage in stages),
-        kv_bytes=2 * kv_heads * size * worker.model.dtype.itemsize,
+        kv_bytes=2 * kv_heads * head_bytes(size, worker.model.dtype, int8),
         windows=tuple(window for stage in stages for window in stage.windows),
     )
     plan = Finding("memory plan", "ok", summary, figures=figures)

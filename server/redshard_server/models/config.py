@@ -1,6 +1,7 @@
 """What the engine needs to know of a model, from its config.json."""
 
 from dataclasses import dataclass, field
+from math import gcd
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -71,6 +72,13 @@ class ModelConfig:
     @property
     def rope_switch(self) -> int:
         return rope_switch(self.rope, self.max_length)
+
+
+def tensor_sizes(config: ModelConfig) -> list[int]:
+    """Every rank has equally many heads of each kind. Only KV heads can be repeated."""
+    kv, split = config.heads.kv, config.heads.query
+    split = gcd(split, config.delta.key_heads) if config.delta else split
+    return [n for n in range(1, split + 1) if split % n == 0 and not (kv % n and n % kv)]
 
 
 def read_json(path: Path, kind: type[T]) -> T:

@@ -3,16 +3,16 @@
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
-from math import gcd
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from msgspec.structs import replace
 
+from redshard_kernels.paging import head_bytes
 from redshard_kernels.twins import TorchOps
 from redshard_router.settings import Settings, StartupError
-from redshard_server.models.config import ModelConfig, read_config
+from redshard_server.models.config import read_config, tensor_sizes
 from redshard_server.models.families import Unsupported
 from redshard_server.models.load import open_model
 from redshard_server.models.place import Place
@@ -35,13 +35,6 @@ class Footprint(NamedTuple):
 
     def tokens(self, memory: float) -> int:
         return int((memory - WORKING_BYTES - self.weights) / max(1, self.token_bytes))
-
-
-def tensor_sizes(config: ModelConfig) -> list[int]:
-    """Every rank has equally many heads of each kind. Only KV heads can be repeated."""
-    kv, split = config.heads.kv, config.heads.query
-    split = gcd(split, config.delta.key_heads) if config.delta else split
-    return [n for n in range(1, split + 1) if split % n == 0 and not (kv % n and n % kv)]
 
 
 def why_unshardable(folder: Path) -> str | None:
@@ -154,7 +147,7 @@ class Planner:
         model = self._checkpoint.declare(self.config, self._dtype, meta, TorchOps(), place)
         held = sum(min(window or context, context) for window in model.windows) / context
         _, kv, size = model.heads
-        head = size + 2 if self._settings.kv_cache_dtype == "int8" else size * self._dtype.itemsize
+        head = head_bytes(size, self._dtype, self._settings.kv_cache_dtype == "int8")
         return Footprint(model.weight_bytes, held * 2 * kv * head)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from redshard_kernels.attention.check import TOLERANCE
 from redshard_kernels.check import worst_error
@@ -93,7 +93,7 @@ class ProductContest:
 
     def _outcome(self, ops: TorchOps, operands: dict[str, Any]) -> list[Tensor]:
         """The result and the operands, as some are written in place."""
-        operands = tree_map(torch.clone, operands)
+        operands = tree_map_only(Tensor, torch.clone, operands)
         leaves = tree_leaves([repeat(ops, self.matrices.calls[:1], operands), operands])
         return [leaf for leaf in leaves if leaf is not None and leaf.is_floating_point()]
 

@@ -1,7 +1,7 @@
 """Builds a GPU's attention backends, checks them against the twin, and chooses one."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -37,6 +37,8 @@ class AttentionSetup:
     launcher: Launcher
 
     def triton(self, tuning: Tuning) -> TritonAttention:
+        if self.int8 and tuning.narrow_int8:
+            tuning = replace(tuning, narrow=tuning.narrow_int8)
         return TritonAttention(
             self.heads, self.dtype, self.max_rows, tuning, self.processors, self.launcher,
             self.device,

@@ -61,6 +61,9 @@ class ModelDrafter:
             raise StartupError("a draft model cannot be used in a pipeline")
         self._draft, self._rows, self.workers = draft, worker.rows, [draft]
         draft.rows = draft.head.rows = worker.rows
+        same_switch = worker.model.config.rope_switch == draft.model.config.rope_switch
+        if worker.shifts and draft.shifts and same_switch:
+            draft.shifts.by_row = worker.shifts.by_row
 
     def propose(self, plan: StepPlan) -> None:
         whole = StepPlan(

@@ -144,9 +144,10 @@ class ShardWorker:
         """
         seconds = {}
         for tokens in token_counts:
-            blanks = (self.attention.blanks(tokens, window) for window in self._windows)
+            blanks = [self.attention.blanks(tokens, window) for window in self._windows]
+            mixes = zip(*blanks, strict=True) if blanks else [()]  # a stage may have no attention
             tilings = [[self.adapters.table([], [], tokens)], []] if self.adapters else [[]]
-            for prepared, tiles in product(zip(*blanks, strict=True), tilings):
+            for prepared, tiles in product(mixes, tilings):
                 own = self.picker.blank() + self._blank_tables(tokens)
                 flight = self._forward(tokens, own, prepared, tiles)
                 flight.fetch(StepPlan([], [], [], [], [], []), [])

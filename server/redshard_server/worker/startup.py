@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
 import torch
 
 from redshard_kernels.attention.twin import TorchAttention
@@ -16,7 +17,7 @@ from redshard_kernels.types import PAGE_SIZE
 from redshard_router.engine.plan import Capacity
 from redshard_router.messages import Ready, Start
 from redshard_router.settings import Settings, StartupError
-from redshard_server.models.config import ModelConfig
+from redshard_server.models.config import ModelConfig, tensor_sizes
 from redshard_server.models.load import Checkpoint, open_model
 from redshard_server.models.place import Place
 from redshard_server.worker.adapters import with_adapters
@@ -65,8 +66,9 @@ def start_worker(start: Start, post: Post | None = None) -> tuple[ShardWorker, C
     load = _load_on_gpu if device.type == "cuda" else partial(_load_on_cpu, sharers)
     draft, taken, vocab = None, 0, config.vocab
     if start.draft_folder:
-        small, free = _open_draft(start, config.max_length, sizes[2]), free_bytes(device)
-        draft, _, _ = load(settings, small, dtype, device, place, sizes)
+        small = _open_draft(start, config.max_length, sizes[2], place.ranks)
+        free, untuned = free_bytes(device), msgspec.structs.replace(settings, auto_tune=False)
+        draft, _, _ = load(untuned, small, dtype, device, place, sizes)
         taken, vocab = draft_bytes(device, free), min(vocab, small.config.vocab)
     worker, room, free_tokens = load(
         settings, checkpoint._replace(config=config), dtype, device, place, sizes
@@ -81,7 +83,8 @@ def start_worker(start: Start, post: Post | None = None) -> tuple[ShardWorker, C
     if device.type == "cuda":
         warm_up(worker, capture=not settings.enforce_eager)
     # Each rank has timed them for itself, but a collective needs all to pad alike.
-    worker.token_sizes = sorted(set().union(*ask_all(worker.token_sizes)))
+    for own in (worker, *worker.helpers):
+        own.token_sizes = sorted(set().union(*ask_all(own.token_sizes)))
     capacity = Capacity(
         rows=worker.max_rows,
         step_tokens=step_tokens,
@@ -104,7 +107,7 @@ def start_worker(start: Start, post: Post | None = None) -> tuple[ShardWorker, C
     return worker, capacity, ready
 
 
-def _open_draft(start: Start, length: int, vocab: int) -> Checkpoint:
+def _open_draft(start: Start, length: int, vocab: int, ranks: int) -> Checkpoint:
     """Past its own context its guesses are only poor, if its positions are rotary."""
     assert start.draft_folder
     small = open_model(Path(start.draft_folder), start.settings)
@@ -112,6 +115,8 @@ def _open_draft(start: Start, length: int, vocab: int) -> Checkpoint:
         raise StartupError(f"the draft model has {own.vocab} tokens, but the tokenizer {vocab}")
     if own.max_length < length and not own.rope:
         raise StartupError(f"the draft model needs --max-model-len {own.max_length} or less")
+    if ranks not in (sizes := tensor_sizes(own)):
+        raise StartupError(f"the draft model's heads allow only these tensor sizes: {sizes}")
     return small._replace(config=replace(own, max_length=length))
 
 

@@ -62,8 +62,7 @@ class Stack:
             target.rows(at, at + size).write(*quantise(self._values(source, rows), target.scheme))
         if self.device.type == "cuda":  # or pinned copies could pile up on the host
             torch.cuda.current_stream(self.device).synchronize()
-        whole: int = target.nbytes
-        return whole * (at + size) // self.rows - whole * at // self.rows
+        return int(target.nbytes * (at + size) // self.rows - target.nbytes * at // self.rows)
 
     def _arranged(self, source: Coded, rows: slice, layout: Layout) -> Block:
         (inputs,) = self.rest
