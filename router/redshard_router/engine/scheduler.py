@@ -185,7 +185,7 @@ class Scheduler:
         cached = len(hit.tables[0]) * self.capacity.page_size
         if longest is not None and sequence.length - cached > longest:
             return None
-        if not self.tables.fits(sequence, hit, self.running):
+        if not self.tables.fits(sequence, hit, len(self.running), self._prompts):
             return None
 
         self.waiting.remove(sequence)

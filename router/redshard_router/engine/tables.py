@@ -57,13 +57,13 @@ class Tables:
             table[:] = [0] * behind + table[behind:count]
         return Hit(tables, names[count], (len(names) - 1) * self.size)
 
-    def fits(self, sequence: Sequence, hit: Hit, running: list[Sequence]) -> bool:
-        """Whether there is room for all its tokens, while each running sequence can still grow."""
+    def fits(self, sequence: Sequence, hit: Hit, running: int, prompts: list[Sequence]) -> bool:
+        """Whether all its tokens fit, while `prompts` can end and each running sequence grow."""
         holders, size = self.pool.holders, self.size
         shared = sum(holders[page] > 0 for table in hit.tables for page in table)
         needed = most_pages(self.windows, size, sequence.length) - shared
-        promised = sum(max(0, -(-s.length // size) - len(s.pages)) for s in running)
-        if needed + promised + len(running) * len(self.windows) > self.pool.available:
+        promised = sum(max(0, -(-s.length // size) - len(s.pages)) for s in prompts)
+        if needed + promised + running * len(self.windows) > self.pool.available:
             return False
         return not self.states or self.states.pool.available > 0
 
