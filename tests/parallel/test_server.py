@@ -65,6 +65,16 @@ def test_smollm_runs_on_three_ranks_that_stay_private_and_die_with_the_server(tm
         wait_for(lambda: not any(map(words, ranks)))
 
 
+def test_a_frozen_first_rank_is_replaced_without_waiting_for_the_step_timeout(tiny, tmp_path):
+    folder, expected = tiny
+    with RealServer(folder, tmp_path, *CPU, "--tensor-parallel-size=2") as server:
+        assert server.http.post("/v1/completions", json=BODY, timeout=300).is_success
+        descendants(server.process, ENGINE_MODULE)[0].suspend()
+        reply = server.http.post("/v1/completions", json=BODY, timeout=300).json()
+        assert reply["choices"][0]["token_ids"] == expected
+        assert server.metrics()["engine_restarts_total"] == 1
+
+
 def test_ranks_that_are_still_starting_die_with_the_server(tiny):
     server = launch(tiny[0], *CPU, "--pipeline-parallel-size=2", engine=ENGINE_MODULE)
     try:

@@ -14,6 +14,7 @@ from redshard_server.parallel.messages import Beat, Message
 
 SILENT_SECONDS = 10
 """After loading, an end that has not been heard for this long is stuck or cut off."""
+SILENT = "has been silent"
 
 
 class Channel:
@@ -66,4 +67,4 @@ class Channel:
                     return f"failed: {message.message}"
                 if not isinstance(message, Beat):
                     self._received.put(message)
-        return f"has been silent for {silence} seconds"
+        return f"{SILENT} for {silence} seconds"

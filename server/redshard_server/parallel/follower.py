@@ -4,9 +4,11 @@ import gc
 import logging
 import math
 import os
+import signal
 import socket
 import sys
 import threading
+from functools import partial
 from typing import NoReturn
 
 import numpy as np
@@ -16,7 +18,7 @@ from redshard_router.engine.plan import StepPlan
 from redshard_router.wire import frame
 from redshard_server.failures import explain
 from redshard_server.logs import configure_logging, log_as_json
-from redshard_server.parallel.channel import SILENT_SECONDS, Channel
+from redshard_server.parallel.channel import SILENT, SILENT_SECONDS, Channel
 from redshard_server.parallel.messages import Load, Result, Seat, Step, StepMasks
 from redshard_server.parallel.processes import die_with_parent
 from redshard_server.parallel.rank import Rank
@@ -56,13 +58,20 @@ def _step(stage: Stage, plan: StepPlan, channel: Channel) -> None:
         channel.send(frame(Result(pending.result())))
 
 
+def _leave(leader: int | None, cause: str) -> None:
+    """Where rank 0 is the parent, ending it if frozen has it restarted without further waiting."""
+    if leader == os.getppid() and cause.startswith(SILENT):
+        os.kill(leader, signal.SIGKILL)
+    os._exit(0)
+
+
 def main() -> None:
     die_with_parent()
     configure_logging()
     logging.disable(logging.INFO)  # rank 0 speaks for all
     descriptor, *folder = sys.argv[1:]
     connection = socket.socket(fileno=int(descriptor))
-    channel = Channel(connection, lambda _: os._exit(0), math.inf)
+    channel = Channel(connection, partial(_leave, None if folder else os.getppid()), math.inf)
     try:
         _follow(connection, channel, *folder)
     except Exception as error:
