@@ -88,6 +88,8 @@ class Tuning:
     experts: tuple[Product, ...]
     quantised_experts: tuple[Product, ...]
     """Here `tokens` is an expert's, and the last serves any number."""
+    delta_tokens: int = 16
+    """How many tokens of a prompt the Gated DeltaNet takes at a time."""
     measured: Mapping[tuple[Shape, int], Product | None] = field(default_factory=dict)
     """By shape and rung, what was fastest on this device. It overrides the table."""
     measured_sweeps: tuple[Sweep, Sweep] | None = None
@@ -151,6 +153,7 @@ HOPPER = Tuning(
     free_tokens=256,
     narrow=Sweep(lanes=16, keys=64, warps=2, stages=2, waves=2),
     narrow_small=Sweep(lanes=16, keys=64, warps=4, stages=3, waves=2),
+    delta_tokens=32,
     narrow_int8=Sweep(lanes=16, keys=64, warps=4, stages=3, waves=3),
     wide=Sweep(lanes=128, keys=64, warps=8, stages=3, waves=1),
     products=(

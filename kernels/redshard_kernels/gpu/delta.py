@@ -11,12 +11,16 @@ from torch import Tensor
 from redshard_kernels.delta.types import DeltaWeights, Recurrence
 from redshard_kernels.gpu.launcher import Launcher
 
-_CHUNK_LEVELS = 5
 _COLUMNS = 32
 
 
 def delta_net(
-    launch: Launcher, projected: Tensor, controls: Tensor, weights: DeltaWeights, step: Recurrence
+    launch: Launcher,
+    chunk: int,
+    projected: Tensor,
+    controls: Tensor,
+    weights: DeltaWeights,
+    step: Recurrence,
 ) -> Tensor:
     shape, count, entries = weights.shape, len(projected), len(step.entries) - 1
     mixed, out = (projected.new_empty(count, width) for width in (shape.channels, shape.values))
@@ -36,8 +40,8 @@ def delta_net(
             delta_rule, (columns, shape.value_heads, 2 if prompts else entries), mixed, controls,
             weights.log_rates, weights.step_biases, out, *where, prompts, *shape[:4], shape.history,
             BLOCK_K=max(16, triton.next_power_of_2(shape.key_size)), BLOCK_V=_COLUMNS,
-            LEVELS=_CHUNK_LEVELS, PRECISION="ieee" if out.dtype == torch.float32 else None,
-            num_stages=1,
+            LEVELS=chunk.bit_length() - 1, num_stages=1,
+            PRECISION="ieee" if out.dtype == torch.float32 else None,
         )  # fmt: skip
     launch(
         gated_norm, (count, triton.cdiv(shape.value_heads, 8)), out, projected[:, shape.channels :],

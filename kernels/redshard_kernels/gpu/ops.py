@@ -112,7 +112,8 @@ class TritonOps(TorchOps):
     def delta_net(
         self, projected: Tensor, controls: Tensor, weights: DeltaWeights, step: Recurrence
     ) -> Tensor:
-        return delta.delta_net(self.launch, projected, controls, weights, step)
+        chunk = self.products.tuning.delta_tokens
+        return delta.delta_net(self.launch, chunk, projected, controls, weights, step)
 
     def sample(
         self, logits: Tensor, rows: Rows, picks: Tensor, out: Tensor, part: Part | None = None
