@@ -26,15 +26,15 @@ def head_bytes(size: int, dtype: torch.dtype, int8: bool) -> int:
 
 def store(cache: LayerCache, slots: Tensor, keys: Tensor, values: Tensor) -> None:
     """Each is (tokens, KV heads, head size)."""
-    where = slots // PAGE_SIZE, slice(None), slots % PAGE_SIZE
+    slots = slots.long()
+    where = slots // PAGE_SIZE, slots % PAGE_SIZE
     for (half, scales), x in zip(_halves(cache), (keys, values), strict=True):
-        if scales is None:
-            half[where] = x
-        else:
+        if scales is not None:
             # With a margin for its own rounding, so that no code overflows.
             scale = (x.abs().amax(dim=2).float() * (1.008 / 127)).clamp(min=1e-30).bfloat16()
-            half[where] = (x.float() / scale[..., None]).round().to(torch.int8)
-            scales[where] = scale
+            x = (x.float() / scale[..., None]).round().to(torch.int8)
+            scales.transpose(1, 2).index_put_(where, scale)
+        half.transpose(1, 2).index_put_(where, x)
 
 
 def read(cache: LayerCache, rows: Tensor, dtype: torch.dtype) -> list[Tensor]:

@@ -36,7 +36,9 @@ class TorchOps:
         twin_inputs.draft_from_history(rows, picks, depths)
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
-        return F.rms_norm(x.to(norm.weight.dtype), x.shape[-1:], norm.weight, norm.eps).to(x.dtype)
+        if x.dtype != norm.weight.dtype:
+            return self.rms_norm(x.to(norm.weight.dtype), norm).to(x.dtype)
+        return torch.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
 
     def norm_add(self, x: Tensor, norm: Norm, residual: Tensor, then: Norm) -> Tensor:
         """Adds `x`, normed, to `residual`, and returns that sum normed by `then`."""
@@ -63,9 +65,10 @@ class TorchOps:
         if norms:
             queries = self.rms_norm(turned[:, :-kv_heads], norms.query)
             turned = torch.cat([queries, self.rms_norm(turned[:, -kv_heads:], norms.key)], dim=1)
-        cos, sin = rope[inputs.positions, None].chunk(2, dim=-1)
-        a, b, rest = turned.tensor_split([cos.shape[-1], rope.shape[1]], dim=-1)
-        turned = torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1).to(qkv.dtype)
+        cos, sin = rope.index_select(0, inputs.positions).unsqueeze(1).chunk(2, dim=-1)
+        a, b, rest = turned.float().tensor_split([cos.shape[-1], rope.shape[1]], dim=-1)
+        a, b = (a * cos).addcmul_(b, sin, value=-1), (b * cos).addcmul_(a, sin)
+        turned = torch.cat([a, b, rest], dim=-1).to(qkv.dtype)
         paging.store(cache, inputs.slots, turned[:, -kv_heads:], values)
         return turned[:, :-kv_heads]
 
