@@ -11,9 +11,8 @@ from msgspec.structs import replace
 from redshard_router import peft
 from redshard_router.settings import Settings, StartupError
 from redshard_router.text.files import read_config
-from redshard_server import gguf_names
+from redshard_server.models import weight_files
 
-_INDEX = "model.safetensors.index.json"
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
@@ -23,7 +22,7 @@ _SMALL_FILES = [
     "chat_template.jinja",
     "quantize_config.json",
     "quant_config.json",
-    _INDEX,
+    weight_files.INDEX,
 ]
 
 
@@ -42,7 +41,7 @@ def resolve(settings: Settings) -> Path:
     except OSError:
         pass
     if os.path.isfile(path):
-        return path.with_name(gguf_names.parts(path.name)[0])
+        return path.with_name(weight_files.gguf_parts(path.name)[0])
     if os.path.isdir(path):
         return _in_folder(path, tag, model)
     is_path, is_gguf = model.startswith(("/", ".", "~")), model.endswith(".gguf")
@@ -69,7 +68,7 @@ def resolve_adapter(settings: Settings, source: str) -> Path:
 
 
 def _in_folder(folder: Path, tag: str, model: str) -> Path:
-    if names := gguf_names.choose(_weights_in(folder), tag, model):
+    if names := weight_files.choose_gguf(weight_files.names_in(folder), tag, model):
         return folder / names[0]
     read_config(folder / "config.json")  # names a broken link
     _require(folder, ["config.json"], model)
@@ -84,13 +83,13 @@ def _snapshot(settings: Settings, tag: str) -> Path:
     files, silent = _ask(settings)
     with disable_progress_bars():
         folder = _download(settings, settings.revision, _SMALL_FILES, code, offline=silent)
-    if weights := gguf_names.choose(files or _weights_in(folder), tag, model):
+    names = files or weight_files.names_in(folder)
+    if weights := weight_files.choose_gguf(names, tag, model):
         checkpoint = folder / weights[0]
     else:
         _require(folder, ["config.json", "tokenizer.json"], model)
-        listed = read_config(folder / _INDEX).get("weight_map", {}).values()
-        checkpoint, weights = folder, sorted(set(listed)) or ["model.safetensors"]
-    if missing := _missing(folder, weights):
+        checkpoint, weights = folder, weight_files.shards(weight_files.read_index(folder, names))
+    if missing := weight_files.missing(folder, weights):
         # A snapshot is named for its commit, so the weights match even if the branch has moved.
         _download(settings, folder.name, missing, offline=silent)
         _require(folder, weights, model)
@@ -111,18 +110,8 @@ def _ask(settings: Settings) -> tuple[list[str], bool]:
     return [file.rfilename for file in info.siblings or ()], False
 
 
-def _weights_in(folder: Path) -> list[str]:
-    """Repositories keep the parts of a split GGUF model one folder down."""
-    paths = (*folder.glob("*.safetensors"), *folder.glob("*.gguf"), *folder.glob("*/*.gguf"))
-    return [str(path.relative_to(folder)) for path in paths]
-
-
-def _missing(folder: Path, names: list[str]) -> list[str]:
-    return [name for name in names if not (folder / name).is_file()]
-
-
 def _require(folder: Path, names: list[str], model: str) -> None:
-    if missing := _missing(folder, names):
+    if missing := weight_files.missing(folder, names):
         raise StartupError(f"{model} lacks {', '.join(missing)}")
 
 

@@ -29,6 +29,7 @@ GGUFS = ["m-Q4_K_M.gguf", "m-BF16.gguf", "m-f16.gguf", "mmproj-f16.gguf", *PARTS
 REPOSITORIES = {
     "org/single": SMALL | {"model.safetensors": "0"} | UNWANTED,
     "org/sharded": SHARDED | {"two.safetensors": "2"} | UNWANTED,
+    "org/resaved": SMALL | {"model.safetensors.index.json": INDEX, "model.safetensors": "0"},
     "org/holed": SHARDED,
     "org/gated": SHARDED,
     "org/ggufs": {name: name for name in GGUFS},
@@ -109,7 +110,7 @@ def resolve(hub, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("model", ["org/single", "org/sharded"])
+@pytest.mark.parametrize("model", ["org/single", "org/sharded", "org/resaved"])
 def test_only_what_is_read_is_downloaded_and_a_warm_cache_needs_no_network(hub, resolve, model):
     folder = resolve(model)
     assert set(os.listdir(folder)) == REPOSITORIES[model].keys() - UNWANTED.keys()

@@ -73,6 +73,19 @@ def test_a_config_saved_by_notepad(model, tmp_path):
     assert serves(tmp_path, model)
 
 
+def test_a_config_may_hold_infinity_as_python_writes_it(model, tmp_path):
+    edit_config(tmp_path, time_step_limit=[0.0, float("inf")])
+    assert serves(tmp_path, model)
+
+
+def test_an_index_that_outlived_its_shards_is_passed_over(model, tmp_path):
+    index = {"weight_map": {"model.norm.weight": "model-00001-of-00002.safetensors"}}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert serves(tmp_path, model)
+    (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": []}')
+    assert "index.json: weight_map: Expected `object`" in refusal(tmp_path)
+
+
 def test_only_the_listed_shards_are_read_and_a_missing_one_is_named(model, tmp_path):
     model.save_pretrained(tmp_path, max_shard_size="100KB")
     (tmp_path / "consolidated.safetensors").write_bytes(b"not read")

@@ -3,18 +3,14 @@
 from dataclasses import dataclass, field
 from math import gcd
 from pathlib import Path
-from typing import Any, TypeVar
-
-import msgspec
+from typing import Any
 
 from redshard_kernels.delta.types import DeltaShape
 from redshard_kernels.types import CLAMPED_LIMIT, CLAMPED_SLOPE, Gate, Heads
-from redshard_router.settings import StartupError
+from redshard_router.text import files
 from redshard_server.models.config_file import FULL, LINEAR, SLIDING, ConfigFile, Experts
 from redshard_server.models.families import Family, Unsupported, family_of, parse_file
 from redshard_server.models.rope import read_rope, rope_switch
-
-T = TypeVar("T")
 
 _GATES: dict[str, Gate] = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
 
@@ -81,16 +77,9 @@ def tensor_sizes(config: ModelConfig) -> list[int]:
     return [n for n in range(1, split + 1) if split % n == 0 and not (kv % n and n % kv)]
 
 
-def read_json(path: Path, kind: type[T]) -> T:
-    try:
-        return msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=kind)
-    except (OSError, ValueError) as error:
-        raise StartupError(f"cannot read {path}: {error}") from error
-
-
 def read_config(folder: Path) -> ModelConfig:
     path = folder / "config.json"
-    return parse_config(read_json(path, dict[str, Any]), path)
+    return parse_config(files.read_config(path), path)
 
 
 def parse_config(raw: dict[str, Any], source: object, family: Family | None = None) -> ModelConfig:

@@ -7,9 +7,9 @@ from typing import Any
 import msgspec
 
 from redshard_router.settings import StartupError
-from redshard_server.models.config import read_json
+from redshard_router.text.files import read_config
 from redshard_server.models.formats.awq import Awq
-from redshard_server.models.formats.base import Format
+from redshard_server.models.formats.base import Format, parse
 from redshard_server.models.formats.compressed import Compressed
 from redshard_server.models.formats.fp8 import Fp8
 from redshard_server.models.formats.gptq import Gptq
@@ -37,10 +37,10 @@ class _File(msgspec.Struct):
 
 
 def read_format(folder: Path) -> Format:
-    config = read_json(folder / "config.json", _File).quantisation()
+    config = parse(read_config(folder / "config.json"), _File).quantisation()
     for name, usual in _OWN_FILES.items():
         if (folder / name).is_file():  # Transformers drops keys that it does not know
-            config = {"quant_method": usual} | read_json(folder / name, dict[str, Any]) | config
+            config = {"quant_method": usual} | read_config(folder / name) | config
     if not config:
         return Format()
     method = str(config.get("quant_method")).lower()

@@ -1,16 +1,14 @@
 """A checkpoint's tensors, mapped but not read, and which of them a model has claimed."""
 
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-import msgspec
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from redshard_router.settings import StartupError
-from redshard_server.models.config import read_json
+from redshard_server.models import weight_files
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _LFS = b"version https://git-lfs"
@@ -24,17 +22,11 @@ _SPARE = (
 )
 
 
-class _Index(msgspec.Struct):
-    weight_map: dict[str, str]
-
-
 def open_checkpoint(folder: Path, optional: bool = False) -> dict[str, Tensor]:
     """Views of the mapped files. If they are `optional`, a missing file gives no tensors."""
-    index, listed = folder / "model.safetensors.index.json", {}
-    if os.path.lexists(index):
-        listed = read_json(index, _Index).weight_map
-    names = sorted(set(listed.values())) or ["model.safetensors"]
-    if missing := [name for name in names if not (folder / name).is_file()]:
+    listed = weight_files.read_index(folder, weight_files.names_in(folder))
+    names = weight_files.shards(listed)
+    if missing := weight_files.missing(folder, names):
         if optional:
             return {}
         raise StartupError(f"{folder} lacks {some(missing)}")

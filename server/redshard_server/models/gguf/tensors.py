@@ -12,11 +12,11 @@ from torch import Tensor
 
 from redshard_router.settings import StartupError
 from redshard_router.text.gguf_header import Entry, read_header
-from redshard_server.gguf_names import parts
 from redshard_server.models.config import ModelConfig
 from redshard_server.models.formats.base import Block, Coded, Format
 from redshard_server.models.formats.stored import Stored, upload
 from redshard_server.models.gguf.blocks import DECODERS, FLOATS
+from redshard_server.models.weight_files import gguf_parts
 
 _OUTER = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
 _INNER = {
@@ -45,7 +45,7 @@ class Mapped(NamedTuple):
 def map_tensors(path: Path, first: dict[str, Entry]) -> dict[str, Mapped]:
     """By the file's own names, from every part of a split model. Nothing is read yet."""
     mapped: dict[str, Mapped] = {}
-    for part in map(path.with_name, parts(path.name)):
+    for part in map(path.with_name, gguf_parts(path.name)):
         entries = first if part == path else read_header(part)[1]
         file = torch.from_file(str(part), shared=False, size=part.stat().st_size, dtype=torch.uint8)
         mapped |= {name: _map(part, file, name, entry) for name, entry in entries.items()}
