@@ -20,6 +20,8 @@ _SMALL_FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "additional_chat_templates/default.jinja",
+    "additional_chat_templates/tool_use.jinja",
     "quantize_config.json",
     "quant_config.json",
     weight_files.INDEX,

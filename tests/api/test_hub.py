@@ -26,10 +26,12 @@ UNWANTED = dict.fromkeys(["consolidated.safetensors", "model.bin", "onnx/config.
 UNWANTED |= {"modeling.py": "x", "onnx/model.safetensors": "x", "model-Q4_0.gguf": "x"}
 PARTS = [f"Q8_0/m-Q8_0-0000{n}-of-00002.gguf" for n in (1, 2)]
 GGUFS = ["m-Q4_K_M.gguf", "m-BF16.gguf", "m-f16.gguf", "mmproj-f16.gguf", *PARTS]
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 REPOSITORIES = {
     "org/single": SMALL | {"model.safetensors": "0"} | UNWANTED,
     "org/sharded": SHARDED | {"two.safetensors": "2"} | UNWANTED,
     "org/resaved": SMALL | {"model.safetensors.index.json": INDEX, "model.safetensors": "0"},
+    "org/tools": SMALL | {"model.safetensors": "0", TOOL_TEMPLATE: "tools"},
     "org/holed": SHARDED,
     "org/gated": SHARDED,
     "org/ggufs": {name: name for name in GGUFS},
@@ -116,6 +118,10 @@ def test_only_what_is_read_is_downloaded_and_a_warm_cache_needs_no_network(hub, 
     assert set(os.listdir(folder)) == REPOSITORIES[model].keys() - UNWANTED.keys()
     unplug(hub)
     assert resolve(model) == folder
+
+
+def test_the_template_for_tools_comes_too(resolve):
+    assert Path(resolve("org/tools"), TOOL_TEMPLATE).read_text() == "tools"
 
 
 def test_an_adapter_comes_alone_and_may_name_a_revision(resolve):
