@@ -172,6 +172,8 @@ def test_a_config_that_the_native_decoder_cannot_honour_is_passed_on(
     ("changes", "cause"),
     [
         ({"rope_parameters": {"rope_type": "linear"}}, "lacks 'factor'"),
+        ({"rope_parameters": {"rope_type": "linear", "factor": "2"}}, "unusable RoPE parameters"),
+        ({"rope_parameters": {"rope_type": "linear", "factor": 0}}, "unusable RoPE parameters"),
         ({"hidden_size": ...}, "hidden_size"),
     ],
 )

@@ -71,7 +71,21 @@ def spelled_out(raw):
         if isinstance(value, int | float)
     }
     unwritten = {"use_sliding_window"} - raw.keys()
-    return family._replace(assumed={k: v for k, v in spoilt.items() if k not in unwritten})
+    wrong = dict.fromkeys(family.assumed) | spoilt
+    return family._replace(assumed={k: v for k, v in wrong.items() if k not in unwritten})
+
+
+@pytest.mark.parametrize(
+    ("family", "foreign"),
+    [
+        ("mistral", {"use_sliding_window": False, "max_window_layers": 2}),
+        ("llama", {"hidden_activation": "gelu_pytorch_tanh", "attn_logit_softcapping": 1.0}),
+        ("qwen2", {"query_pre_attn_scalar": 1, "rope_local_base_freq": 10, "mlp_bias": True}),
+    ],
+)
+def test_another_familys_keys_change_nothing(tmp_path, family, foreign):
+    model = random_model(family, **foreign)
+    assert serves(tmp_path, model, model.config.to_dict() | foreign, model.state_dict())
 
 
 def serves(folder, model, config, tensors):
@@ -120,6 +134,8 @@ def test_gpt_oss_names_no_dtype_and_is_bfloat16():
         ("gemma-3-flat", "final_logit_softcapping", 30.0, Unsupported),
         ("gemma-3-flat", "use_bidirectional_attention", True, Unsupported),
         ("gemma-3-flat", "layer_types", ["full_attention"], StartupError),
+        ("mixtral", "is_causal", False, Unsupported),
+        ("mixtral", "sliding_window", -1, StartupError),
         ("gpt-oss", "swiglu_limit", 5.0, Unsupported),
         ("mixtral", "num_experts_per_tok", 9, StartupError),
     ],

@@ -89,6 +89,8 @@ def parse_config(raw: dict[str, Any], source: object, family: Family | None = No
     for name in ("final_logit_softcapping", "use_bidirectional_attention"):
         if getattr(file, name):
             raise Unsupported(f"{source}: {name} is not supported")
+    if file.is_causal is False:
+        raise Unsupported(f"{source}: is_causal is false")
     if (activation := file.hidden_activation or file.hidden_act) not in _GATES:
         raise Unsupported(f"{source}: hidden_act {activation!r} is not supported")
     for name, usual in (("swiglu_limit", CLAMPED_LIMIT), ("swiglu_alpha", CLAMPED_SLOPE)):
@@ -103,6 +105,7 @@ def parse_config(raw: dict[str, Any], source: object, family: Family | None = No
     fields: dict[str, Any] = {
         "gate": _GATES[activation],
         "qkv_bias": file.attention_bias,
+        "mlp_bias": file.mlp_bias,
         "plain_softmax": not file.attn_logit_softcapping,
     } | family.traits
     return ModelConfig(
@@ -123,7 +126,6 @@ def parse_config(raw: dict[str, Any], source: object, family: Family | None = No
         cap=file.attn_logit_softcapping or 0.0,
         experts=file.experts,
         out_bias=file.attention_bias,
-        mlp_bias=file.mlp_bias,
         **fields,
     )
 

@@ -40,13 +40,14 @@ class ConfigFile(msgspec.Struct, kw_only=True):
     attn_logit_softcapping: float | None = None
     final_logit_softcapping: float | None = None
     use_bidirectional_attention: bool | None = None
+    is_causal: bool | None = None
     rope_theta: float = 10000.0
     rope_local_base_freq: float | None = None
     rope_scaling: dict[str, Any] | None = None
     rope_parameters: dict[str, Any] | None = None
     original_max_position_embeddings: _Size | None = None
     partial_rotary_factor: float | None = None
-    sliding_window: int | None = None
+    sliding_window: Annotated[int, msgspec.Meta(ge=0)] | None = None
     use_sliding_window: bool = True
     max_window_layers: int = 0
     sliding_window_pattern: _Size | None = None

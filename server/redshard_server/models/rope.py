@@ -89,9 +89,12 @@ def read_rope(file: ConfigFile, kind: str) -> dict[str, Any]:
         raise Unsupported(f"RoPE type {name!r} is not supported; these are: {', '.join(SCALINGS)}")
     try:
         for own in (rope, _stretched(rope)) if name == "longrope" else (rope,):
-            _frequencies(own, file.heads[2])
+            if not _frequencies(own, file.heads[2]).isfinite().all():
+                raise ValueError("a frequency is not finite")
     except KeyError as error:
         raise StartupError(f"config.json lacks {error}, which RoPE type {name!r} needs") from error
+    except (TypeError, ValueError) as error:
+        raise StartupError(f"config.json has unusable RoPE parameters: {given}") from error
     return rope
 
 
