@@ -10,7 +10,7 @@ from redshard_router.text.tokenizer import Tokenizer
 # Sets of tokens that a mask takes whole, without trying each. The short ones serve a JSON string
 # that is close to its maxLength, where the mask would otherwise cost twenty times the usual.
 _SLICES = [r"[\x20\x0A\x0D\x09]+"] + [
-    rf'[^"\\\x00-\x1F\x7F]{{1,{most}}}' for most in (2, 4, 6, 10, 30, "")
+    rf'[^"\\\x00-\x1F\x7F]{{1,{most}}}' for most in (*range(1, 9), 10, 12, 16, 30, "")
 ]
 
 
