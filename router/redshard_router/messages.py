@@ -93,9 +93,6 @@ class Request(Struct, frozen=True, tag=True):
         """Requests share cached prefixes only if this is equal."""
         return f"{self.adapter.digest if self.adapter else ''}:{self.cache_salt}"
 
-    def model_name(self, base: str) -> str:
-        return self.adapter.name if self.adapter else base
-
 
 class Abort(Struct, frozen=True, tag=True):
     """Ends a request in any state. An id that has already finished is ignored."""

@@ -62,6 +62,7 @@ class Options(msgspec.Struct):
     """Whether to append each message received to journal.jsonl."""
     cache: bool = False
     """Whether to report the pages that earlier requests began with, and not CACHED_TOKENS."""
+    adaptable: dict[str, list[int]] = {}
     replicas: dict[str, dict] = {}
     """Other options, by the index of the replica."""
 
@@ -145,7 +146,10 @@ class FakeEngine:
         if self.options.never_ready:
             return
         length = self.options.max_model_len
-        self.channel.sendall(frame(Ready(length, start.tokenizer_size, 4 * length, 16)))
+        ready = Ready(
+            length, start.tokenizer_size, 4 * length, 16, adaptable=self.options.adaptable
+        )
+        self.channel.sendall(frame(ready))
 
     def step(self):
         if self.options.exit_in_step:

@@ -15,7 +15,8 @@ from redshard_server import flag_values
 from redshard_server.arguments import Arguments, UsageError
 from tests.api import fake_engine
 from tests.api.command import log, serving
-from tests.api.harness import RealServer, Server, wait_for
+from tests.api.harness import MODEL, RealServer, Server, wait_for
+from tests.lora.common import fine_tuned
 from tests.models.common import random_model
 
 SECRET = " hush hush"
@@ -54,6 +55,7 @@ def test_the_json_log_has_one_line_for_each_request_and_none_of_its_text(folder)
         ("error", 500),
         ("abort", None),
     ]
+    assert [r.get("model") for r in requests] == [MODEL, None, MODEL, MODEL]
     assert [r["request_id"] for r in requests[:3]] == ["fine", "refused", "failed"]
     fine = requests[0]
     assert (fine["choices"], fine["completion_tokens"]) == (2, usage["completion_tokens"])
@@ -66,7 +68,7 @@ def test_the_json_log_has_one_line_for_each_request_and_none_of_its_text(folder)
 @pytest.mark.parametrize(
     ("flags", "line"),
     [
-        ("--enable-log-requests", "request_id=a1 route=/v1/completions outcome=length"),
+        ("--enable-log-requests", "request_id=a1 route=/v1/completions model=fake outcome=length"),
         ("--json-output --no-enable-log-requests", "Serving"),
     ],
 )
@@ -74,6 +76,14 @@ def test_requests_are_logged_or_not_in_either_format(folder, flags, line):
     with Server(folder, *flags.split()) as server:
         complete(server.http, "a1")
     assert line in server.log.splitlines()[-1]
+
+
+def test_the_log_names_the_adapter_that_answered(folder):
+    fine_tuned(random_model("qwen2"), folder / "a", target_modules=["layers.0.self_attn.q_proj"])
+    flags = ["--json-output", "--lora-modules", f"tuned={folder / 'a'}"]
+    with Server(folder, *flags, adaptable={"layers.0.self_attn.q_proj": [64, 64]}) as server:
+        complete(server.http, model="tuned")
+    assert json.loads(server.log.splitlines()[-1])["model"] == "tuned"
 
 
 def test_the_engine_logs_json_too_and_draws_no_progress_bar(folder):
@@ -131,6 +141,7 @@ def test_spans_join_the_callers_trace_and_arrive_by_the_exit(folder, collector):
     assert (whole.trace_id.hex(), whole.parent_span_id.hex()) == (TRACE, PARENT)
     attributes = {each.key: each.value for each in whole.attributes}
     assert attributes["gen_ai.request.id"].string_value == "traced"
+    assert attributes["gen_ai.request.model"].string_value == str(folder)
     assert attributes["gen_ai.usage.output_tokens"].int_value == 3
     assert [span.name for span in phases] == ["admission", "queue", "prefill", "decode"]
     assert {span.parent_span_id for span in phases} == {whole.span_id}

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from redshard_router.api.generation import Generation
 from redshard_router.api.metrics import Metrics
-from redshard_router.api.types import ApiError, End, Event, GenerationRequest, ScoredToken
+from redshard_router.api.types import ApiError, End, Event, ScoredToken
 from redshard_router.messages import FinishReason, Request, Score, Started
 from redshard_router.text.detokenizer import Detokenizer
 from redshard_router.text.replies import Piece, ReplyParser, merged
@@ -28,17 +28,15 @@ class Choice:
         self,
         generation: Generation,
         index: int,
-        asked: GenerationRequest,
         token_bytes: Mapping[int, bytes],
         parser: ReplyParser | None,
         metrics: Metrics,
     ) -> None:
         self.request = generation.requests[index]
-        self.grammar_field = asked.grammar_field
+        self.asked = asked = generation.asked
         self.output: list[int] = []
         self._generation = generation
         self._index = index
-        self._asked = asked
         self._detokenizer = Detokenizer(token_bytes, self.request.prompt)
         self._stops = StopMatcher(asked.stop, keep=asked.keep_stop) if asked.stop else None
         self._parser = parser
@@ -96,13 +94,13 @@ class Choice:
             self._first_token = now
             metrics.first_token.observe(now - self._generation.arrived)
             metrics.prefill.observe(now - self._started)
-            if self._asked.max_tokens == 0:
+            if self.asked.max_tokens == 0:
                 return "length"
         self.output.append(token)
         metrics.generation_tokens += 1
 
         stopped = token in request.stop_tokens
-        text = "" if stopped and not self._asked.keep_stop else self._detokenizer.feed(token)
+        text = "" if stopped and not self.asked.keep_stop else self._detokenizer.feed(token)
         if score is not None:
             self._scored.append(ScoredToken(token, text, _finite(score)))
         if self._write(text):
@@ -165,13 +163,13 @@ class Choice:
                 self._pieces += pieces
                 if pieces[0].kind == "reasoning":
                     self._reasoned = len(self.output)
-                if self._asked.stream:
+                if self.asked.stream:
                     self._announce()
             if parser.done:
                 return True
         elif text:
             self._text.append(text)
-            if self._asked.stream:
+            if self.asked.stream:
                 self._announce()
         return stops is not None and stops.matched is not None
 

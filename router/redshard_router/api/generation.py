@@ -4,14 +4,19 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
 
-from redshard_router.api.types import End, Event
+from redshard_router.api.types import End, Event, GenerationRequest
 from redshard_router.messages import Request
 
 
 class Generation:
-    def __init__(self, requests: Sequence[Request], arrived: float) -> None:
+    def __init__(
+        self, asked: GenerationRequest, requests: Sequence[Request], model: str, arrived: float
+    ) -> None:
+        self.asked = asked
         self.requests = requests
         """What the engine was asked, for each choice."""
+        self.model = model
+        """The name of the adapter that answers, or else of the model."""
         self.arrived = arrived
         self.ends: list[End] = []
         self._loop = asyncio.get_running_loop()

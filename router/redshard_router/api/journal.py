@@ -16,9 +16,9 @@ from starlette.datastructures import Headers
 from starlette.types import Scope
 
 from redshard_router.api.access import route_path
+from redshard_router.api.generation import Generation
 from redshard_router.api.metrics import Outcome
 from redshard_router.api.middleware import ARRIVED
-from redshard_router.api.types import End
 from redshard_router.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -34,6 +34,8 @@ class Record(Struct, frozen=True, kw_only=True):
 
     request_id: str
     route: str
+    model: str | None = None
+    """Absent if it was refused, since the name that it asked for is a client's text."""
     outcome: Outcome
     error_status: int | None = None
     seconds: float
@@ -65,7 +67,7 @@ def _log(record: Record, headers: Mapping[str, str]) -> None:
 
 
 class Journal:
-    def __init__(self, settings: Settings, model_name: str) -> None:
+    def __init__(self, settings: Settings) -> None:
         self._sinks: list[Sink] = []
         wanted = settings.enable_log_requests
         if wanted or (wanted is None and settings.json_output):
@@ -73,20 +75,22 @@ class Journal:
         if endpoint := settings.otlp_traces_endpoint:
             from redshard_router.api.spans import Spans
 
-            self._sinks.append(Spans(endpoint, settings.otlp_service_name, model_name))
+            self._sinks.append(Spans(endpoint, settings.otlp_service_name))
 
     def refused(self, scope: Scope, outcome: Outcome, status: int | None = None) -> None:
         """The request never reached the engine."""
         if self._sinks:
             self._write(scope, outcome=outcome, error_status=status)
 
-    def ended(self, scope: Scope, ends: Sequence[End]) -> None:
+    def ended(self, scope: Scope, generation: Generation) -> None:
         if not self._sinks:
             return
+        ends = generation.ends
         worst = min(ends, key=lambda end: _WORST_FIRST.index(end.reason))
         last = max(ends, key=lambda end: end.queue_seconds + end.engine_seconds)
         self._write(
             scope,
+            model=generation.model,
             outcome=worst.reason,
             error_status=worst.error.status if worst.error else None,
             choices=len(ends),

@@ -185,6 +185,6 @@ def _error(finished: Finished, choice: Choice) -> ApiError | None:
     if finished.reason in ("stop", "length"):
         return None
     cause = finished.error or "the engine ended the request"
-    return (
-        ApiError(400, cause, choice.grammar_field) if finished.by_grammar else ApiError(500, cause)
-    )
+    if finished.by_grammar:
+        return ApiError(400, cause, choice.asked.grammar_field)
+    return ApiError(500, cause)

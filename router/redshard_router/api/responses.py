@@ -11,7 +11,6 @@ from redshard_router.api.generation import Generation
 from redshard_router.api.journal import ID_HEADER, request_id
 from redshard_router.api.service import Service
 from redshard_router.api.types import ApiError, Event, GenerationRequest
-from redshard_router.messages import Request
 
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -42,10 +41,9 @@ class GenerationResponse(Response):
         self,
         service: Service,
         request: GenerationRequest,
-        reply: Callable[[Sequence[Request]], Reply],
+        reply: Callable[[Generation], Reply],
         stream_headers: Mapping[str, str] | None = None,
     ) -> None:
-        """`reply` is called with the engine's request for each choice."""
         super().__init__()
         self._service = service
         self._request = request
@@ -68,7 +66,7 @@ class GenerationResponse(Response):
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         named = {ID_HEADER: request_id(scope)}
         async with self._service.generate(self._request, scope) as generation:
-            reply = self._reply(generation.requests)
+            reply = self._reply(generation)
             if self._request.stream:
                 await self._send_stream(generation, reply, {**self._stream_headers, **named}, send)
             else:

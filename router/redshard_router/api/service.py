@@ -57,7 +57,7 @@ class Service:
         self.metrics = metrics
         self.adapters = adapters
         adapters.bind(limits)
-        self.journal = Journal(settings, self.model_name)
+        self.journal = Journal(settings)
         self.chats = chats
         self.prompts = PromptBuilder(tokenizer, chats, limits, settings.max_input_tokens)
         self._marker_bytes = tokenizer.token_bytes_showing(chats.form.tokens.values())
@@ -85,20 +85,21 @@ class Service:
             raise
         except ApiError as error:
             raise error.renamed(asked.field_names) from error
-        generation = Generation(requests, scope[ARRIVED])
+        model = adapter.name if (adapter := requests[0].adapter) else self.model_name
+        generation = Generation(asked, requests, model, scope[ARRIVED])
         spelt = self._marker_bytes if reply else self.tokenizer.token_bytes
         if not asked.skip_special_tokens:
             spelt = self.tokenizer.all_token_bytes
         parsers = [ReplyParser(reply) if reply else None for _ in requests]
         self.engine.submit(
-            [Choice(generation, i, asked, spelt, p, self.metrics) for i, p in enumerate(parsers)]
+            [Choice(generation, i, spelt, p, self.metrics) for i, p in enumerate(parsers)]
         )
         try:
             yield generation
         finally:
             for request in requests:
                 self.engine.abort(request.id)
-            self.journal.ended(scope, generation.ends)
+            self.journal.ended(scope, generation)
 
     async def _admit(self, asked: GenerationRequest) -> tuple[list[Request], Reply | None]:
         """The engine's requests, and how to read the replies if they need parsing."""

@@ -19,12 +19,11 @@ _EXPORT_SECONDS = 3
 class Spans:
     """A span for a request, and one within it for each phase. A thread sends them in batches."""
 
-    def __init__(self, endpoint: str, service_name: str | None, model_name: str) -> None:
+    def __init__(self, endpoint: str, service_name: str | None) -> None:
         name = service_name or os.environ.get("OTEL_SERVICE_NAME") or "redshard"
         provider = TracerProvider(resource=Resource.create({SERVICE_NAME: name}))
         provider.add_span_processor(BatchSpanProcessor(_exporter(endpoint)))
         self._tracer = provider.get_tracer("redshard")
-        self._model_name = model_name
 
     def __call__(self, record: Record, headers: Mapping[str, str]) -> None:
         end = time.time_ns()
@@ -35,7 +34,6 @@ class Spans:
             SpanKind.SERVER,
             {
                 "gen_ai.request.id": record.request_id,
-                "gen_ai.request.model": self._model_name,
                 "gen_ai.request.choice.count": record.choices,
                 "gen_ai.usage.input_tokens": record.prompt_tokens,
                 "gen_ai.usage.cache_read.input_tokens": record.cached_tokens,
@@ -44,6 +42,8 @@ class Spans:
             },
             start_time=at,
         )
+        if record.model:
+            span.set_attribute("gen_ai.request.model", record.model)
         if record.error_status:
             span.set_attribute("error.type", str(record.error_status))
         if record.outcome == "error":

@@ -1,15 +1,13 @@
 """Events and errors in Anthropic's shapes."""
 
-from collections.abc import Sequence
-
 from starlette.responses import Response
 
 from redshard_router.api.anthropic.schemas import MessagesBody
 from redshard_router.api.anthropic.signatures import sign
 from redshard_router.api.blocks import Block, BlockReply, named_sse
 from redshard_router.api.dialect import GAP, Json, encode, json_response, layout_of, new_id
+from redshard_router.api.generation import Generation
 from redshard_router.api.types import ApiError, End
-from redshard_router.messages import Request
 from redshard_router.text.conversations import parse_arguments
 
 _ERRORS = {
@@ -28,12 +26,12 @@ _DELTAS = {
 
 
 class MessageReply(BlockReply):
-    def __init__(self, model: str, body: MessagesBody, requests: Sequence[Request]) -> None:
+    def __init__(self, body: MessagesBody, generation: Generation) -> None:
         super().__init__()
-        model = requests[0].model_name(model)
+        model = generation.model
         self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model}
         self._body = body
-        self._prompt_tokens = len(requests[0].prompt)
+        self._prompt_tokens = len(generation.requests[0].prompt)
         self._hides_reasoning = body.thinking is not None and body.thinking.display == "omitted"
         self._hiding = False
         self._layout = b""

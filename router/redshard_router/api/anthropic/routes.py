@@ -17,8 +17,7 @@ def _add_routes(app: FastAPI, service: Service) -> None:
     @app.post(_MESSAGES)
     async def messages(body: MessagesBody) -> Response:
         """Write the assistant's next turn."""
-        reply = partial(MessageReply, service.model_name, body)
-        return GenerationResponse(service, body.translate(), reply)
+        return GenerationResponse(service, body.translate(), partial(MessageReply, body))
 
     @app.post(f"{_MESSAGES}/count_tokens")
     async def count_tokens(body: CountBody) -> dict[str, int]:

@@ -42,7 +42,7 @@ class CompletionReply(OpenAiReply[CompletionBody]):
 
     def _with_prompt(self, event: Event) -> Event:
         ids = self._requests[event.index].prompt
-        pieces = list(map(Detokenizer(self._service.tokenizer.all_token_bytes, ()).feed, ids))
+        pieces = list(map(Detokenizer(self._writer.tokenizer.all_token_bytes, ()).feed, ids))
         prompt = self._asked.prompts[event.index // self._asked.n]
         if isinstance(prompt, Text) and self._asked.truncation is None:
             text = prompt.text

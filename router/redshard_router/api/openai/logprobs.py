@@ -32,14 +32,15 @@ class LogprobWriter:
     """Keeps what it has worked out for each token, so one serves every request."""
 
     def __init__(self, tokenizer: Tokenizer, label: Callable[[int], str]) -> None:
-        self.label = cache(label)
+        self.tokenizer = tokenizer
+        self._label = cache(label)
         self._bytes = cache(lambda token: Raw(encode(list(tokenizer.all_token_bytes[token]))))
 
     def completion(
         self, tokens: Sequence[ScoredToken], offset: int
     ) -> tuple[CompletionLogprobs, int]:
         """Also returns the offset in the text at which these tokens end."""
-        label = self.label
+        label = self._label
         names: list[str] = []
         logprobs: list[float | None] = []
         tops: list[dict[str, float] | None] = []
@@ -60,7 +61,7 @@ class LogprobWriter:
         return CompletionLogprobs(names, logprobs, tops, offsets), offset
 
     def chat(self, tokens: Sequence[ScoredToken]) -> Json:
-        label, data, content = self.label, self._bytes, []
+        label, data, content = self._label, self._bytes, []
         for token in tokens:
             score, top = token.score, []
             if ids := score.top_ids:
@@ -74,7 +75,7 @@ class LogprobWriter:
         """vLLM's `prompt_logprobs`: each token, and then the `count` likeliest in its place."""
 
         def entry(token: int, logprob: float, rank: int) -> Json:
-            return {"logprob": logprob, "rank": rank, "decoded_token": self.label(token)}
+            return {"logprob": logprob, "rank": rank, "decoded_token": self._label(token)}
 
         result: list[dict[int, Json] | None] = [None]
         for token, score in zip(prompt[1:], scores, strict=True):

@@ -10,11 +10,10 @@ from msgspec.structs import replace
 from starlette.responses import Response
 
 from redshard_router.api.dialect import GAP, Json, encode, json_response, layout_of, new_id, sse
+from redshard_router.api.generation import Generation
 from redshard_router.api.openai.logprobs import LogprobWriter
 from redshard_router.api.openai.schemas import ChoicesBody
-from redshard_router.api.service import Service
-from redshard_router.api.types import ApiError, End, Event, GenerationRequest
-from redshard_router.messages import Request
+from redshard_router.api.types import ApiError, End, Event
 
 _DONE = b"data: [DONE]\n\n"
 
@@ -26,24 +25,16 @@ class OpenAiReply(ABC, Generic[Body]):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(
-        self,
-        service: Service,
-        writer: LogprobWriter,
-        body: Body,
-        asked: GenerationRequest,
-        requests: Sequence[Request],
-    ) -> None:
-        self._service = service
+    def __init__(self, writer: LogprobWriter, body: Body, generation: Generation) -> None:
         self._writer = writer
         self._body = body
-        self._asked = asked
-        self._requests = requests
+        self._asked = asked = generation.asked
+        self._requests = requests = generation.requests
         self._head = {
             "id": new_id(self.id_prefix),
             "object": self.chunk_object if asked.stream else self.whole_object,
             "created": int(time.time()),
-            "model": requests[0].model_name(service.model_name),
+            "model": generation.model,
         }
         options = body.stream_options
         self._with_usage = bool(options and options.include_usage)

@@ -31,7 +31,7 @@ def _add_routes(app: FastAPI, service: Service) -> None:
         body: ChoicesBody, asked: GenerationRequest, shape: type[OpenAiReply[Any]]
     ) -> Response:
         writer = by_id if body.return_tokens_as_token_ids else by_text
-        return GenerationResponse(service, asked, partial(shape, service, writer, body, asked))
+        return GenerationResponse(service, asked, partial(shape, writer, body))
 
     @app.post(_COMPLETIONS)
     async def completions(body: CompletionBody) -> Response:

@@ -1,17 +1,16 @@
 """Events in the shapes of the Responses API."""
 
 import time
-from collections.abc import Sequence
 
 from starlette.responses import Response
 
 from redshard_router.api.blocks import Block, BlockReply, named_sse
 from redshard_router.api.dialect import GAP, Json, encode, layout_of, new_id
+from redshard_router.api.generation import Generation
 from redshard_router.api.openai.replies import error_response
 from redshard_router.api.openai_responses.schemas import ResponsesBody
 from redshard_router.api.openai_responses.tools import INPUT
 from redshard_router.api.types import ApiError, End
-from redshard_router.messages import Request
 from redshard_router.text.conversations import parse_arguments
 
 # For each type of item: the prefix of its id, what its events are called, and its text's name.
@@ -24,18 +23,16 @@ _ITEMS = {
 
 
 class ResponseReply(BlockReply):
-    def __init__(
-        self, model: str, body: ResponsesBody, echo: Json, requests: Sequence[Request]
-    ) -> None:
+    def __init__(self, body: ResponsesBody, echo: Json, generation: Generation) -> None:
         """`echo` holds the fields of the request that a response repeats."""
         super().__init__()
-        sampling = requests[0].sampling
+        sampling = generation.requests[0].sampling
         self._key = new_id("")
         self._head = echo | {
             "id": f"resp_{self._key}",
             "object": "response",
             "created_at": int(time.time()),
-            "model": requests[0].model_name(model),
+            "model": generation.model,
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
             "presence_penalty": sampling.presence_penalty,

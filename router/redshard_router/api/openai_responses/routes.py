@@ -20,8 +20,7 @@ def _add_routes(app: FastAPI, service: Service) -> None:
     async def responses(body: ResponsesBody) -> Response:
         """Write the assistant's next turn. Nothing is stored."""
         asked = body.translate()
-        reply = partial(ResponseReply, service.model_name, body, echo(body))
-        return GenerationResponse(service, asked, reply)
+        return GenerationResponse(service, asked, partial(ResponseReply, body, echo(body)))
 
 
 RESPONSES = Dialect(

@@ -7,9 +7,10 @@ from msgspec import Struct
 from starlette.responses import Response
 
 from redshard_router.api.dialect import Json, encode, json_response, sse
+from redshard_router.api.generation import Generation
 from redshard_router.api.tgi.schemas import Parameters
 from redshard_router.api.types import ApiError, End, Event, ScoredToken
-from redshard_router.messages import Request, Score
+from redshard_router.messages import Score
 from redshard_router.text.tokenizer import Tokenizer
 
 _ERRORS = {
@@ -39,7 +40,7 @@ class _Chunk(Struct, gc=False, omit_defaults=True):
 class TgiReply:
     def __init__(
         self,
-        requests: Sequence[Request],
+        generation: Generation,
         *,
         tokenizer: Tokenizer,
         parameters: Parameters,
@@ -48,7 +49,7 @@ class TgiReply:
         in_list: bool,
     ) -> None:
         """`prefix` goes before each generated text, and `in_list` puts the whole reply in one."""
-        self._requests = requests
+        self._requests = generation.requests
         self._tokenizer = tokenizer
         self._special = tokenizer.special_ids
         self._parameters = parameters
