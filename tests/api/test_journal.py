@@ -78,6 +78,19 @@ def test_requests_are_logged_or_not_in_either_format(folder, flags, line):
     assert line in server.log.splitlines()[-1]
 
 
+def test_a_request_that_is_abandoned_logs_the_phase_that_it_was_in(folder):
+    seeds = {"waiting": fake_engine.STAY_QUEUED, "running": fake_engine.STAY_IN_PREFILL}
+    with Server(folder, "--json-output") as server:
+        for gauge, seed in seeds.items():
+            with server.send_raw(prompt=SECRET, seed=seed):
+                wait_for(lambda gauge=gauge: server.metrics()[f"requests_{gauge}"])
+            wait_for(server.is_idle)
+    lines = map(json.loads, server.log.splitlines()[1:])
+    phases = ("queue", "prefill", "decode")
+    passed = [[phase for phase in phases if line[f"{phase}_seconds"]] for line in lines]
+    assert passed == [["queue"], ["queue", "prefill"]]
+
+
 def test_the_log_names_the_adapter_that_answered(folder):
     fine_tuned(random_model("qwen2"), folder / "a", target_modules=["layers.0.self_attn.q_proj"])
     flags = ["--json-output", "--lora-modules", f"tuned={folder / 'a'}"]

@@ -42,7 +42,9 @@ class Choice:
         self._parser = parser
         self._metrics = metrics
 
-        self._queued = self._started = self._first_token = self._last_token = time.monotonic()
+        self._queued = time.monotonic()
+        self._started = self._first_token = self._last_token = 0.0
+        """Each is 0 until it has happened."""
         self._cached_tokens = 0
         self._reasoned = 0
         self._stop_token: int | None = None
@@ -112,7 +114,6 @@ class Choice:
 
     def finish(self, reason: FinishReason, error: ApiError | None = None) -> None:
         """Release held text and count the outcome. The engine client calls this exactly once."""
-        arrived = self._generation.arrived
         if reason in ("stop", "length"):
             if not self.ended_early and self._write(self._detokenizer.flush()):
                 reason = "stop"
@@ -122,6 +123,10 @@ class Choice:
             else:
                 self._text.append(held)
             self._measure()
+            ended = self._last_token
+        else:
+            ended = time.monotonic()
+        started, first_token = self._started or ended, self._first_token or ended
         self._metrics.outcomes[reason] += 1
         calls = self._parser.calls if self._parser else 0
         self._end = End(
@@ -133,10 +138,10 @@ class Choice:
             completion_tokens=len(self.output),
             reasoning_tokens=self._reasoned,
             called=calls > 0 and reason == "stop" and self.stop_string is None,
-            admission_seconds=self._queued - arrived,
-            queue_seconds=self._started - self._queued,
-            engine_seconds=self._last_token - self._started,
-            decode_seconds=self._last_token - self._first_token,
+            admission_seconds=self._queued - self._generation.arrived,
+            queue_seconds=started - self._queued,
+            prefill_seconds=first_token - started,
+            decode_seconds=ended - first_token,
         )
         self._generation.ends.append(self._end)
         if reason != "abort" or error:  # Otherwise the reader has left.

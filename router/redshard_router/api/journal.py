@@ -87,7 +87,7 @@ class Journal:
             return
         ends = generation.ends
         worst = min(ends, key=lambda end: _WORST_FIRST.index(end.reason))
-        last = max(ends, key=lambda end: end.queue_seconds + end.engine_seconds)
+        last = max(ends, key=lambda end: end.seconds)
         self._write(
             scope,
             model=generation.model,
@@ -99,7 +99,7 @@ class Journal:
             completion_tokens=sum(end.completion_tokens for end in ends),
             admission_seconds=last.admission_seconds,
             queue_seconds=last.queue_seconds,
-            prefill_seconds=max(0.0, last.engine_seconds - last.decode_seconds),
+            prefill_seconds=last.prefill_seconds,
             decode_seconds=last.decode_seconds,
         )
 

@@ -134,9 +134,14 @@ class End(Struct, frozen=True, kw_only=True):
     """It made calls, and neither a limit nor a stop string cut it short."""
     admission_seconds: float
     queue_seconds: float
-    engine_seconds: float
+    prefill_seconds: float
     decode_seconds: float
-    """The part of that after the first token."""
+
+    @property
+    def seconds(self) -> float:
+        """From the request's arrival."""
+        waited = self.admission_seconds + self.queue_seconds
+        return waited + self.prefill_seconds + self.decode_seconds
 
 
 class ScoredToken(Struct, gc=False):

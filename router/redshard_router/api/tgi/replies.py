@@ -150,16 +150,16 @@ def _mean_logprob(event: Event) -> float:
 
 
 def _measures(end: End) -> dict[str, str]:
-    total = end.admission_seconds + end.queue_seconds + end.engine_seconds
+    inference = end.prefill_seconds + end.decode_seconds
     seconds = {
-        "x-total-time": total,
+        "x-total-time": end.seconds,
         "x-validation-time": end.admission_seconds,
         "x-queue-time": end.queue_seconds,
-        "x-inference-time": end.engine_seconds,
-        "x-time-per-token": end.engine_seconds / end.completion_tokens,
+        "x-inference-time": inference,
+        "x-time-per-token": inference / end.completion_tokens,
     }
     return {name: str(int(value * 1000)) for name, value in seconds.items()} | {
-        "x-compute-time": f"{total:.6f}",
+        "x-compute-time": f"{end.seconds:.6f}",
         "x-prompt-tokens": str(end.prompt_tokens),
         "x-generated-tokens": str(end.completion_tokens),
     }
