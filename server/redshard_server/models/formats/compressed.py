@@ -1,24 +1,15 @@
 """compressed-tensors: each group of modules has a scheme, of packed integers or of bytes."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import torch
 
 from redshard_kernels.quantised import Code, Scheme
 from redshard_router.settings import StartupError
-from redshard_server.models.formats.base import (
-    Block,
-    Coded,
-    Format,
-    count,
-    matches,
-    parse,
-    unpack,
-    unsupported,
-)
-from redshard_server.models.formats.fp8 import Scales, Size
-from redshard_server.models.formats.stored import Stored, upload
+from redshard_server.models.formats.base import Coded, Format, matches, parse, unsupported
+from redshard_server.models.formats.rows import Rows, Size, read_rows
+from redshard_server.models.formats.stored import Stored
 
 _PACKED = "pack-quantized"
 _LAYOUTS = (_PACKED, "float-quantized", "int-quantized", "naive-quantized")
@@ -48,13 +39,6 @@ class _Config(msgspec.Struct):
     transform_config: dict[str, Any] = {}
 
 
-class _Rule(NamedTuple):
-    scheme: Scheme
-    height: int
-    """Of the rows that share a scale, or 0 for all."""
-    packed: bool
-
-
 class Compressed(Format):
     def __init__(self, raw: dict[str, Any]) -> None:
         config = parse(raw, _Config)
@@ -78,9 +62,9 @@ class Compressed(Format):
             return None
         if rule is None:
             raise StartupError(f"{module} is quantised, but no entry of config_groups targets it")
-        return _matrix(stored, f"{module}.weight", outputs, inputs, rule)
+        return read_rows(stored, module, outputs, inputs, rule)
 
-    def _rule_for(self, module: str) -> _Rule | None:
+    def _rule_for(self, module: str) -> Rows | None:
         """A name beats a pattern, and a pattern beats the class."""
         targets = sorted(self.rules, key=lambda target: (target.startswith("re:"), target))
         return self.rules.get(next((t for t in targets if _names(t, module)), "Linear"))
@@ -90,7 +74,7 @@ def _names(target: str, module: str) -> bool:
     return matches(target[3:], module) if target.startswith("re:") else target == module
 
 
-def _rule(weights: _Weights, layout: str) -> _Rule:
+def _rule(weights: _Weights, layout: str) -> Rows:
     if layout not in _LAYOUTS:
         raise unsupported(f"compressed-tensors in the {layout} format")
     if (code := _CODES.get((weights.type, weights.num_bits))) is None:
@@ -109,41 +93,4 @@ def _rule(weights: _Weights, layout: str) -> _Rule:
     if not weights.symmetric and (code == "fp8" or height != 1):
         raise unsupported(f"compressed-tensors with {code} zero points for each {strategy}")
     zeros = None if weights.symmetric else torch.uint8
-    return _Rule(Scheme(code, width, torch.float16, zeros), height, layout == _PACKED)
-
-
-def _matrix(stored: Stored, name: str, outputs: int, inputs: int, rule: _Rule) -> Coded:
-    scheme, height, packed = rule
-    bits, groups, middle = scheme.bits, count(inputs, scheme.group), 2 ** (scheme.bits - 1)
-    scales = Scales(stored, f"{name}_scale", (outputs, inputs), (height, scheme.group))
-    if packed:
-        words = stored.claim(f"{name}_packed", (outputs, count(inputs, 32 // bits)), [torch.int32])
-    else:
-        byte = torch.float8_e4m3fn if scheme.code == "fp8" else torch.int8
-        words = stored.claim(name, (outputs, inputs), [byte])
-
-    points, zeros = f"{name}_zero_point", None
-    if scheme.zeros is None:
-        if points in stored and not stored[points].float().any():
-            stored.skip(points)
-    elif points in stored and stored[points].dtype == torch.int8:
-        zeros = stored.claim(points, (outputs, groups), [torch.int8])
-    else:
-        zeros = stored.claim(points, (count(outputs, 32 // bits), groups), [torch.int32])
-    stored.skip(f"{name}_shape")
-
-    def read(rows: slice, columns: slice, device: torch.device) -> Block:
-        if packed:
-            codes = unpack(words, bits, rows, columns, device)
-        else:
-            codes = upload(words.view(torch.uint8)[rows, columns], device)
-            codes = codes if scheme.code == "fp8" else codes + middle
-        block = Block(codes, scales.read(rows, device))
-        if zeros is None:
-            return block
-        if zeros.dtype == torch.int8:
-            return block._replace(zeros=upload(zeros.view(torch.uint8)[rows], device) + middle)
-        return block._replace(zeros=unpack(zeros.T, bits, slice(None), rows, device).T)
-
-    scattered = stored.groups(f"{name}_g_idx", inputs, groups)
-    return Coded(scheme._replace(scales=scales.dtype), read, scattered)
+    return Rows(Scheme(code, width, torch.float16, zeros), height, layout == _PACKED)
