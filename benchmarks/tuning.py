@@ -18,7 +18,7 @@ from unittest.mock import patch
 import torch
 
 from benchmarks.steps import steady_state
-from redshard_kernels.tuning import TABLES
+from redshard_kernels.tables import TABLES
 from redshard_router.engine.plan import Capacity, Worker
 from redshard_router.messages import Start
 from redshard_router.settings import Settings

@@ -8,7 +8,7 @@ pytest.importorskip("triton")
 from redshard_kernels.gpu.attention import TritonAttention
 from redshard_kernels.gpu.launcher import Launcher
 from redshard_kernels.gpu.ops import TritonOps
-from redshard_kernels.tuning import tuning_for
+from redshard_kernels.tables import tuning_for
 from redshard_server.worker.device import architecture
 
 ON_GPU = torch.cuda.is_available()

@@ -23,7 +23,7 @@ from redshard_kernels.gpu.ops import TritonOps
 from redshard_kernels.linear import Linear
 from redshard_kernels.lora import CUTS, Bank, Tiles
 from redshard_kernels.quantised import Quantised, Scheme
-from redshard_kernels.tuning import tuning_for
+from redshard_kernels.tables import tuning_for
 from redshard_kernels.types import Heads, Norm
 from redshard_server.models.config import ModelConfig
 from redshard_server.models.llama import Llama

@@ -10,7 +10,8 @@ from redshard_kernels.check_quantised import QuantisedComparison
 from redshard_kernels.cpu import cpu_ops
 from redshard_kernels.linear import Linear
 from redshard_kernels.quantised import Quantised, Scheme
-from redshard_kernels.tuning import TABLES, Product, Shape, tuning_for
+from redshard_kernels.tables import TABLES, tuning_for
+from redshard_kernels.tuning import Product, Shape
 from tests.kernels.common import DEVICE, DTYPES, ON_GPU, triton_ops
 
 CPU = torch.device("cpu")

@@ -12,7 +12,8 @@ from triton.backends.compiler import GPUTarget
 from redshard_kernels.gpu.launcher import Launcher
 from redshard_kernels.gpu.ops import TritonOps
 from redshard_kernels.linear import Linear
-from redshard_kernels.tuning import MODEST, Product
+from redshard_kernels.tables import MODEST
+from redshard_kernels.tuning import Product
 from redshard_server.tune.compiler import Compilers
 
 

@@ -15,7 +15,8 @@ from redshard_kernels.gpu.launcher import Launcher
 from redshard_kernels.gpu.ops import TritonOps
 from redshard_kernels.gpu.products import TritonProducts
 from redshard_kernels.quantised import Quantised, Scheme
-from redshard_kernels.tuning import MODEST, Product, Shape
+from redshard_kernels.tables import MODEST
+from redshard_kernels.tuning import Product, Shape
 from redshard_router.settings import Settings
 from redshard_server.models.load import open_model
 from redshard_server.models.place import Place

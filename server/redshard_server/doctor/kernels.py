@@ -20,7 +20,8 @@ from redshard_kernels.gpu.lora import TritonLora
 from redshard_kernels.gpu.ops import TritonOps
 from redshard_kernels.linear import Linear
 from redshard_kernels.quantised import Scheme
-from redshard_kernels.tuning import Tuning, tuning_for
+from redshard_kernels.tables import tuning_for
+from redshard_kernels.tuning import Tuning
 from redshard_kernels.types import Heads, Norm
 from redshard_server.doctor.facts import Finding, Gpu
 from redshard_server.worker.graphs import Graphs

@@ -11,7 +11,7 @@ import torch
 import triton
 
 import redshard_kernels
-from redshard_kernels.tuning import HOPPER, tuning_for
+from redshard_kernels.tables import HOPPER, tuning_for
 from redshard_server.tune.compiler import Compilers, affordable_processes
 from redshard_server.tune.gemms import use_gemms
 from redshard_server.tune.rig import Rig
