@@ -34,20 +34,8 @@ def gpu_room(worker: ShardWorker, settings: Settings, free_at_start: int, reserv
     in_graphs = activations * min(1, 2 * MAX_GRAPH_TOKENS / worker.step_tokens)
     free, total = torch.cuda.mem_get_info()  # torch still holds the step's activations
     share = settings.gpu_memory_utilization * total - (free_at_start - free)
-    return int(min(share, free - 0.02 * total) - in_graphs - _GRAPH_BYTES - reserve)
-
-
-def free_bytes(device: torch.device) -> int:
-    """The CPU's is looked at only once everything is loaded."""
-    if device.type != "cuda":
-        return 0
-    torch.cuda.empty_cache()
-    return torch.cuda.mem_get_info()[0]
-
-
-def draft_bytes(device: torch.device, free_before: int) -> int:
-    """What a draft model has taken, and what its graphs will."""
-    return free_before and free_before - free_bytes(device) + 3 * _GRAPH_BYTES
+    graphs = (in_graphs + _GRAPH_BYTES) * (1 + len(worker.helpers))
+    return int(min(share, free - 0.02 * total) - graphs - reserve)
 
 
 def cpu_room(worker: ShardWorker, sharers: int = 1) -> int:
@@ -68,10 +56,9 @@ def fit_pool(worker: ShardWorker, settings: Settings, room: int) -> tuple[int, i
         room -= (states + 1) * state_bytes
     pages, length = max(0, room // worker.page_bytes), worker.model.config.max_length
     if settings.kv_cache_tokens:
-        groups = len(worker.groups.windows)
-        asked = -(-settings.kv_cache_tokens // PAGE_SIZE) * groups
+        asked = _asked_pages(worker, settings.kv_cache_tokens)
         if asked > pages and worker.device.type == "cuda":
-            fit = pages // groups * PAGE_SIZE
+            fit = pages // len(worker.groups.windows) * PAGE_SIZE
             raise StartupError(f"--kv-cache-tokens is too large: {fit} tokens fit")
         pages = asked
     tokens = bisect_right(range(1, length + 1), pages, key=lambda n: _pages(worker, n))
@@ -85,6 +72,10 @@ def fit_pool(worker: ShardWorker, settings: Settings, room: int) -> tuple[int, i
     if tokens < length:
         log.warning("The context is cut from %d tokens to the KV cache's %d", length, tokens)
     return pages, states * bool(worker.model.config.delta), tokens
+
+
+def _asked_pages(worker: ShardWorker, tokens: int) -> int:
+    return -(-tokens // PAGE_SIZE) * len(worker.groups.windows)
 
 
 def _pages(worker: ShardWorker, length: int) -> int:

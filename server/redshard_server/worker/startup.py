@@ -4,15 +4,11 @@ import logging
 import os
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import msgspec
 import torch
 
-from redshard_kernels.attention.twin import TorchAttention
-from redshard_kernels.cpu import cpu_ops
 from redshard_kernels.types import PAGE_SIZE
 from redshard_router.engine.plan import Capacity
 from redshard_router.messages import Ready, Start
@@ -23,16 +19,12 @@ from redshard_server.models.place import Place
 from redshard_server.worker.adapters import with_adapters
 from redshard_server.worker.device import choose_device, choose_dtype
 from redshard_server.worker.drafters import start_drafting
-from redshard_server.worker.memory import cpu_room, draft_bytes, fit_pool, free_bytes
+from redshard_server.worker.memory import fit_pool
 from redshard_server.worker.shard import ShardWorker
+from redshard_server.worker.site import CpuSite, Site
 from redshard_server.worker.warm_up import warm_up
 
 log = logging.getLogger(__name__)
-
-_DEFAULT_SIZES = {"cuda": (256, 8192), "cpu": (64, 1024)}
-"""Rows, and tokens in a step."""
-_STEP_TIMEOUTS = {"cuda": 120, "cpu": 900}
-_CPU_FREE_TOKENS = 128
 
 
 class Post(NamedTuple):
@@ -59,23 +51,16 @@ def start_worker(start: Start, post: Post | None = None) -> tuple[ShardWorker, C
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
     log.info("Running on %s in %s", name, str(dtype).removeprefix("torch."))
 
-    rows, step_tokens = _DEFAULT_SIZES[device.type]
-    rows = settings.max_num_seqs or rows
-    step_tokens = settings.max_num_batched_tokens or max(step_tokens, rows)
-    sizes = (min(rows, step_tokens), step_tokens, min(config.vocab, start.tokenizer_size))
-    load = _load_on_gpu if device.type == "cuda" else partial(_load_on_cpu, sharers)
-    draft, taken, vocab = None, 0, config.vocab
+    vocab, drawn, draft = config.vocab, min(config.vocab, start.tokenizer_size), None
+    site = _site_type(device)(settings, dtype, device, drawn, sharers)
     if start.draft_folder:
-        small = _open_draft(start, config.max_length, sizes[2], place.ranks)
-        free, untuned = free_bytes(device), msgspec.structs.replace(settings, auto_tune=False)
-        draft, _, _ = load(untuned, small, dtype, device, place, sizes)
-        taken, vocab = draft_bytes(device, free), min(vocab, small.config.vocab)
-    worker, room, free_tokens = load(
-        settings, checkpoint._replace(config=config), dtype, device, place, sizes
-    )
+        small = _open_draft(start, config.max_length, drawn, place.ranks)
+        draft, vocab = site.declare(small, place), min(vocab, small.config.vocab)
+    worker = site.declare(checkpoint._replace(config=config), place)
     drafting = start_drafting(worker, settings, draft)
+    room, free_tokens = site.load(worker)
 
-    fits = ask_all(fit_pool(worker, settings, room - taken))
+    fits = ask_all(fit_pool(worker, settings, room))
     pages, states, max_length = map(min, zip(*fits, strict=True))
     worker.allocate_cache(pages, states)
     kv_tokens = pages // len(worker.groups.windows) * PAGE_SIZE
@@ -87,7 +72,7 @@ def start_worker(start: Start, post: Post | None = None) -> tuple[ShardWorker, C
         own.token_sizes = sorted(set().union(*ask_all(own.token_sizes)))
     capacity = Capacity(
         rows=worker.max_rows,
-        step_tokens=step_tokens,
+        step_tokens=worker.step_tokens,
         free_tokens=free_tokens,
         pages=pages,
         page_size=PAGE_SIZE,
@@ -100,10 +85,9 @@ def start_worker(start: Start, post: Post | None = None) -> tuple[ShardWorker, C
         states=states,
         drafting=drafting,
     )
-    timeout = _STEP_TIMEOUTS[device.type]
     stages = ask_all(worker.adapters.modules if worker.adapters else {})
     adaptable = {name: tuple(shape) for modules in stages for name, shape in modules.items()}
-    ready = Ready(max_length, vocab, kv_tokens, PAGE_SIZE, timeout, adaptable)
+    ready = Ready(max_length, vocab, kv_tokens, PAGE_SIZE, site.step_timeout, adaptable)
     return worker, capacity, ready
 
 
@@ -127,36 +111,9 @@ def _as_set(config: ModelConfig, settings: Settings) -> ModelConfig:
     return replace(config, max_length=length, int8_cache=settings.kv_cache_dtype == "int8")
 
 
-def _load_on_cpu(
-    sharers: int,
-    settings: Settings,
-    checkpoint: Checkpoint,
-    dtype: torch.dtype,
-    device: torch.device,
-    place: Place,
-    sizes: tuple[int, int, int],
-) -> tuple[ShardWorker, int, int]:
-    """The worker, the bytes left for its cache, and `Capacity.free_tokens`."""
-    if settings.attention_backend != "auto":
-        raise StartupError(f"--attention-backend {settings.attention_backend} needs a GPU")
-    model = checkpoint.declare(checkpoint.config, dtype, device, cpu_ops(dtype), place)
-    model.fill()
-    model.pack()
-    log.info("Attention: torch, as this is the CPU")
-    worker = ShardWorker(model, TorchAttention(model.heads), *sizes)
-    if worker.adapters:  # they learn from a pass which products there are
-        worker.rehearse([1], [])
-    return worker, cpu_room(worker, sharers), _CPU_FREE_TOKENS
+def _site_type(device: torch.device) -> type[Site]:
+    if device.type != "cuda":
+        return CpuSite
+    from redshard_server.worker.gpu_site import GpuSite  # the CPU needs no Triton
 
-
-def _load_on_gpu(
-    settings: Settings,
-    checkpoint: Checkpoint,
-    dtype: torch.dtype,
-    device: torch.device,
-    place: Place,
-    sizes: tuple[int, int, int],
-) -> tuple[ShardWorker, int, int]:
-    from redshard_server.worker.gpu_setup import load_worker  # the CPU needs no Triton
-
-    return load_worker(settings, checkpoint, dtype, device, place, sizes)
+    return GpuSite
