@@ -1,4 +1,4 @@
-"""What drafts gain on real weights, through HTTP, for three kinds of prompt.
+"""What drafts gain on real weights, through HTTP, for four kinds of prompt.
 
 python -m benchmarks.speculation HuggingFaceTB/SmolLM2-360M-Instruct [server flags]
 
@@ -10,6 +10,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from tests.api.harness import RealServer
 
@@ -35,6 +36,10 @@ _LOG = """09:14:02 INFO cache warmed with 1843 entries from the nightly snapshot
 09:16:44 ERROR disk usage on the archive volume passed 95 percent
 09:18:05 ERROR certificate for the partner portal expires in 2 days
 """
+_STAFF = """Maria Okafor is the head of procurement in Rotterdam, at m.okafor@example.com.
+Daniel Lindqvist is a network engineer in Gothenburg, at d.lindqvist@example.com.
+Priya Raman is the payroll manager in Manchester, at p.raman@example.com.
+"""
 PROMPTS = {
     "editing": [
         f"Rename the variable subtotal to amount, and give the whole function.\n\n{_CODE}",
@@ -54,6 +59,23 @@ PROMPTS = {
 }
 
 
+def _records(subject: str, *names: str) -> tuple[str, dict[str, Any]]:
+    """A prompt for a list of objects with these strings, and the field that enforces it."""
+    properties = {name: {"type": "string"} for name in names}
+    record = {"properties": properties, "required": names, "additionalProperties": False}
+    schema = {"type": "array", "minItems": 1, "items": {"type": "object"} | record}
+    prompt = f"Give a JSON list of objects with {', '.join(names)}, one for each {subject}"
+    return prompt, {"structured_outputs": {"json": schema}}
+
+
+CASES = {kind: [(prompt, {}) for prompt in prompts] for kind, prompts in PROMPTS.items()}
+CASES["extraction under a schema"] = [
+    _records(f"line of this log.\n\n{_LOG}", "time", "level", "message"),
+    _records(f"sentence of this notice.\n\n{_NOTICE}", "topic", "sentence"),
+    _records(f"person in this list.\n\n{_STAFF}", "name", "role", "office", "email"),
+]
+
+
 def repeats_itself(text: str) -> bool:
     words = text.split()
     runs = [tuple(words[at : at + 8]) for at in range(len(words) - 7)]
@@ -64,9 +86,9 @@ def accepted(server: RealServer) -> float:
     return server.metrics()["draft_tokens_accepted_total"]
 
 
-def ask(server: RealServer, prompt: str) -> tuple[str, int, float, float]:
+def ask(server: RealServer, prompt: str, fields: dict[str, Any]) -> tuple[str, int, float, float]:
     """The reply, its tokens, its steps, and the seconds from its first token to its last."""
-    body = {"messages": [{"role": "user", "content": prompt}], "temperature": 0}
+    body = fields | {"messages": [{"role": "user", "content": prompt}], "temperature": 0}
     before, seconds = accepted(server), []
     for most in (1, 1, 200):  # the first fills the cache, and the second times what is left
         start = time.perf_counter()
@@ -87,8 +109,8 @@ def main(model: str, *flags: str) -> None:
             )
             for own in ((*flags, "--speculate", "0"), flags)
         )
-        for kind, prompts in PROMPTS.items():
-            pairs = [(ask(plain, prompt), ask(drafting, prompt)) for prompt in prompts]
+        for kind, cases in CASES.items():
+            pairs = [(ask(plain, *case), ask(drafting, *case)) for case in cases]
             kept = [pair for pair in pairs if not repeats_itself(pair[1][0])]
             same = sum(before[0] == after[0] for before, after in kept)
             (tokens, _, seconds), (new_tokens, steps, new_seconds) = (

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from redshard_kernels import rows as words
 from redshard_kernels.experts import Mixture
 from redshard_kernels.linear import Linear
-from redshard_kernels.rows import Rows
+from redshard_kernels.rows import Picks, Rows
 from redshard_kernels.twins import TorchOps
 from redshard_kernels.types import PAGE_SIZE, Gate, HeadNorms, Inputs, LayerCache, Norm
 
@@ -125,7 +125,7 @@ class Comparison:
             rows.settings[:, words.TOP_K] = picks.new_tensor([row[3] for row in settings])
             rows.settings[:, words.SEED_LOW] = picks
             out = torch.full_like(picks, -7)
-            ops.sample(logits, rows, picks, out)
+            ops.sample(logits, rows, Picks.plain(picks), out)
             return [out, rows.matrix]
 
         return worst_error(run(self.ops), run(TorchOps()))

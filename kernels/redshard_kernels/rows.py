@@ -1,5 +1,7 @@
 """Request state on the device: one row for each running request."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -9,6 +11,32 @@ from redshard_kernels.types import PAGE_SIZE
 TEMPERATURE, TOP_P, MIN_P, REPETITION, PRESENCE, FREQUENCY = range(6)
 TOP_K, SEED_LOW, SEED_HIGH, BIASED, MASKED_UNTIL = range(6, 11)
 SETTINGS = 11
+
+UNDRAWN = -2
+"""Stands after a wrong draft, where no token is drawn."""
+
+
+class Picks(NamedTuple):
+    """A round of sampling, with an int32 for each line of logits.
+
+    A row has one line, and after it one more for each of the drafts that end its computed tokens.
+    """
+
+    rows: Tensor
+    """Padding is -1."""
+    drafts: Tensor
+    """On a row's first line, how many it has."""
+    places: Tensor
+    """How many of them come before the token that this line draws."""
+    masked: Tensor
+    """Its line of `masks`, or -1."""
+    masks: Tensor
+    """Each line is laid out as `Rows.mask` is."""
+
+    @classmethod
+    def plain(cls, rows: Tensor) -> "Picks":
+        zeros = torch.zeros_like(rows)
+        return cls(rows, zeros, zeros, zeros - 1, zeros[None])
 
 
 class Rows:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from redshard_kernels import rows as words
-from redshard_kernels.rows import Rows
+from redshard_kernels.rows import UNDRAWN, Picks, Rows
 
 SCORE_LIMIT = 1e30
 _MASK = 0xFFFFFFFF
@@ -23,11 +23,33 @@ class Part(NamedTuple):
     """Puts every rank's matrix side by side."""
 
 
-def sample(
-    logits: Tensor, rows: Rows, picks: Tensor, out: Tensor, part: Part | None = None
-) -> None:
-    used = picks >= 0
-    row, scores = picks[used].long(), logits[used].float()
+def sample(logits: Tensor, rows: Rows, picks: Picks, out: Tensor, part: Part | None = None) -> None:
+    out[picks.rows >= 0] = UNDRAWN
+    line = ((picks.rows >= 0) & (picks.places == 0)).nonzero()[:, 0]
+    row, left = picks.rows[line].long(), picks.drafts[line]
+    rows.computed[row, 0] -= left
+    while len(line):
+        draft = rows.tokens[row, rows.computed[row, 0]]
+        out[line] = token = _draw(logits[line].float(), rows, row, picks.masked[line], picks, part)
+        right = (left > 0) & (token == draft)
+        line, row, left = line[right] + 1, row[right], left[right] - 1
+        rows.computed[row, 0] += 1
+
+
+def score(logits: Tensor, tokens: Tensor, tops: Tensor, out: Tensor) -> None:
+    if not (used := tops >= 0).any():
+        return
+    raw, own = logits[used].float(), tokens[used, None].long().clamp(min=0)
+    logprobs, most = raw.log_softmax(dim=1), out.shape[1] // 2 - 1
+    rank = (raw > raw.gather(1, own)).sum(dim=1, keepdim=True) + 1
+    best = logprobs.topk(most)
+    columns = logprobs.gather(1, own).view(torch.int32), rank.int(), best.indices.int()
+    out[used] = torch.cat([*columns, best.values.view(torch.int32)], dim=1)
+
+
+def _draw(
+    scores: Tensor, rows: Rows, row: Tensor, own_mask: Tensor, picks: Picks, part: Part | None
+) -> Tensor:
     settings = rows.settings[row]
     floats = settings.view(torch.float32)
     position = rows.computed[row, 0]
@@ -48,8 +70,9 @@ def sample(
         scaled = scores[hot] / floats[hot, words.TEMPERATURE, None]
         scores[hot] = scaled.clamp(-SCORE_LIMIT, SCORE_LIMIT)
     if (masked := position < settings[:, words.MASKED_UNTIL]).any():
-        bits = rows.mask[row[masked], :, None] >> torch.arange(32, device=row.device).int()
-        scores[masked] = scores[masked].where(bits.flatten(1)[:, ids] & 1 > 0, -torch.inf)
+        scores[masked] = _allow(scores[masked], rows.mask[row[masked]], ids)
+    if (masked := own_mask >= 0).any():
+        scores[masked] = _allow(scores[masked], picks.masks[own_mask[masked]], ids)
     if hot.any():
         noise = _gumbel(settings[hot], position[hot], ids)
         scores[hot] = _filter(scores[hot], settings[hot]) + noise
@@ -61,18 +84,12 @@ def sample(
         token, broken = part.gather(token[:, None]).gather(1, winner)[:, 0], best[:, 0].isposinf()
     rows.tokens[row, position] = token
     rows.seen[row, token] += 2
-    out[used] = token.masked_fill(broken, -1)
+    return token.masked_fill(broken, -1)
 
 
-def score(logits: Tensor, tokens: Tensor, tops: Tensor, out: Tensor) -> None:
-    if not (used := tops >= 0).any():
-        return
-    raw, own = logits[used].float(), tokens[used, None].long().clamp(min=0)
-    logprobs, most = raw.log_softmax(dim=1), out.shape[1] // 2 - 1
-    rank = (raw > raw.gather(1, own)).sum(dim=1, keepdim=True) + 1
-    best = logprobs.topk(most)
-    columns = logprobs.gather(1, own).view(torch.int32), rank.int(), best.indices.int()
-    out[used] = torch.cat([*columns, best.values.view(torch.int32)], dim=1)
+def _allow(scores: Tensor, masks: Tensor, ids: slice) -> Tensor:
+    bits = masks[:, :, None] >> torch.arange(32, device=masks.device).int()
+    return scores.where(bits.flatten(1)[:, ids] & 1 > 0, -torch.inf)
 
 
 def _filter(scores: Tensor, settings: Tensor) -> Tensor:

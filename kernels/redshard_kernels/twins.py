@@ -9,7 +9,7 @@ from redshard_kernels.delta import twin as twin_delta
 from redshard_kernels.delta.types import DeltaWeights, Recurrence
 from redshard_kernels.experts import TorchExperts
 from redshard_kernels.linear import Linear, TorchProducts
-from redshard_kernels.rows import Rows
+from redshard_kernels.rows import Picks, Rows
 from redshard_kernels.twin_sampling import Part
 from redshard_kernels.types import (
     CLAMPED_LIMIT,
@@ -101,11 +101,12 @@ class TorchOps:
         return twin_delta.delta_net(projected, controls, weights, step)
 
     def sample(
-        self, logits: Tensor, rows: Rows, picks: Tensor, out: Tensor, part: Part | None = None
+        self, logits: Tensor, rows: Rows, picks: Picks, out: Tensor, part: Part | None = None
     ) -> None:
         """Draws a token into `out` for each row in `picks`, and appends it to that row.
 
-        A pick of -1 is padding. Logits that hold NaN or infinity give -1.
+        While that token is the row's next draft, it draws again from the next line. It takes back
+        the other drafts, whose lines get UNDRAWN. Logits that hold NaN or infinity give -1.
         """
         twin_sampling.sample(logits, rows, picks, out, part)
 

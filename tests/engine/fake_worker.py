@@ -44,12 +44,16 @@ def expected_scores(tokens, first, top):
 PAIRS = "start: /([12][345])+/"
 
 
+def in_pairs(made):
+    return [3, 4, 5] if made % 2 else [0, 1, 2] if made else [1, 2]
+
+
 def expected_output(request):
     tokens = list(request.prompt)
     for made in range(request.max_tokens):
         allowed = range(VOCAB)
         if request.grammar == PAIRS:
-            allowed = [3, 4, 5] if made % 2 else [0, 1, 2] if made else [1, 2]
+            allowed = in_pairs(made)
         elif made < request.min_tokens:
             allowed = [token for token in allowed if token not in request.stop_tokens]
         tokens.append(next_token(tokens, allowed))
@@ -63,7 +67,7 @@ class FakeWorker:
         self.capacity = capacity
         self.slots, self.states = {}, {}
         self.tokens, self.tables, self.computed, self.state = {}, {}, {}, {}
-        self.allowed, self.masked_until = {}, {}
+        self.admissions = {}
         self.plans, self.luck = [], random.Random(0)
 
     def seconds(self, plan):
@@ -89,8 +93,7 @@ class FakeWorker:
                 admission.state,
             )
             self.computed[admission.row] = admission.cached
-            self.allowed[admission.row] = sorted(set(range(VOCAB)) - admission.banned)
-            self.masked_until[admission.row] = admission.masked_until
+            self.admissions[admission.row] = admission
         for source, target in plan.copies:
             self.states[target] = self.states[source]
         starts = [self.computed[row] for row in plan.rows]
@@ -98,7 +101,7 @@ class FakeWorker:
         for row, drafts in zip(plan.rows, plan.drafts, strict=False):
             assert not drafts or len(self.tokens[row]) == self.computed[row] + 1
             for _ in range(drafts):
-                right = max(0, next_token(self.tokens[row]))
+                right = max(0, next_token(self.tokens[row], self.likely(row)))
                 self.tokens[row].append(right if self.luck.random() < 0.8 else 1)
         entries = list(zip(plan.rows, starts, plan.counts, strict=True))
         for group in range(len(self.capacity.windows)):
@@ -131,19 +134,30 @@ class FakeWorker:
             oldest, stop = max(0, start - window + 1) if window else 0, start + count
             assert self.context(row, stop, oldest, group) == self.tokens[row][oldest:stop]
 
+    def likely(self, row):
+        """Under a grammar, which is taken to be PAIRS, drafts mostly follow it."""
+        plan, made = self.plans[-1], len(self.tokens[row]) - self.admissions[row].prompt_length
+        return in_pairs(made) if plan.masked and plan.masked[plan.rows.index(row)] else range(VOCAB)
+
+    def drafts(self):
+        pairs = zip(self.plans[-1].rows, self.plans[-1].drafts, strict=True)
+        return [self.tokens[row][len(self.tokens[row]) - drafts :] for row, drafts in pairs]
+
     def sample(self, masks):
         plan, result = self.plans[-1], StepResult([], self.seconds(self.plans[-1]))
-        for row, mask in zip(plan.masked, [] if masks is None else masks, strict=True):
-            self.allowed[row] = [token for token in range(VOCAB) if mask[0] >> token & 1]
+        masks = [] if masks is None else masks[:, 0].tolist()
         for pick, row in enumerate(plan.rows[entry] for entry in plan.sampled):
             assert self.computed[row] == len(self.tokens[row])
             known = self.computed[row] - (plan.drafts[pick] if plan.drafts else 0)
             drafts, self.tokens[row] = self.tokens[row][known:], self.tokens[row][:known]
+            own = [masks.pop(0) if plan.masked and plan.masked[pick] else -1 for _ in [0, *drafts]]
             for accepted, draft in enumerate([*drafts, None]):
                 self.computed[row] = known + accepted
                 context = self.context(row, self.computed[row])
-                masked = len(context) < self.masked_until[row]
-                token = next_token(context, self.allowed[row] if masked else range(VOCAB))
+                allowed = {token for token in range(VOCAB) if own[accepted] >> token & 1}
+                if len(context) < self.admissions[row].banned_until:
+                    allowed -= self.admissions[row].banned
+                token = next_token(context, sorted(allowed))
                 result.tokens.append(token)
                 self.tokens[row].append(max(token, 0))
                 if plan.tops and plan.tops[pick] >= 0:
@@ -151,6 +165,7 @@ class FakeWorker:
                 if token != draft:
                     break
             result.accepted += [accepted] * bool(plan.drafts)
+        assert not masks
         for part in plan.scorings:
             assert 0 <= part.skip <= plan.counts[part.entry] - len(part.targets)
             row, first = plan.rows[part.entry], plan.starts[part.entry] + part.skip + 1

@@ -289,10 +289,11 @@ def test_a_slow_mask_delays_nobody(monkeypatch):
     assert harness.output[0] == expected_output(slow)
 
 
-def test_requests_share_a_compiled_grammar():
+def test_requests_share_a_grammar_compiled_once_for_each_lane(monkeypatch):
+    monkeypatch.setattr(grammars, "LANES", 2)
     compiler = Grammars(vocabulary)
-    first, second = compiler.start(PAIRS), compiler.start(PAIRS)
-    assert first.compiled is second.compiled
+    first, other, second = (compiler.start(PAIRS) for _ in range(3))
+    assert first.compiled is second.compiled is not other.compiled
     assert first.consume(1) is None and second.consume(3)
 
 

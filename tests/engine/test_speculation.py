@@ -25,13 +25,17 @@ def test_it_drafts_where_that_pays():
     assert drafting_share([Request(0, [1], 300)]) > 0.9
 
 
+def test_it_drafts_under_a_grammar():
+    requests = [Request(n, [n], 40, grammar=PAIRS, stop_tokens={0}) for n in range(6)]
+    assert drafting_share(requests) > 0.3
+
+
 @pytest.mark.parametrize(
     ("requests", "how"),
     [
         pytest.param([Request(0, [1], 300)], {"token_cost": 10}, id="tokens are dear"),
         pytest.param([Request(0, [1], 300)], {"token_cost": 0.5, "lucky": False}, id="wrong"),
         pytest.param([Request(n, [1], 100) for n in range(9)], {}, id="under load"),
-        pytest.param([Request(0, [1], 40, grammar=PAIRS, stop_tokens={0})], {}, id="grammar"),
         pytest.param([Request(0, [1], 20)], {"from_history": True}, id="nothing repeats"),
     ],
 )

@@ -89,7 +89,7 @@ def launch_model(shape, ops, dtype):
     worker = ShardWorker(model, attention, 128, 128, config.vocab)
     worker.allocate_cache(2**32 // worker.page_bytes)  # past 2 GiB, AMD gets other instructions
     worker.rehearse(tuning.distinct_sizes, tuning.distinct_sizes)
-    ops.draft_from_history(worker.rows, *worker.picker.views[::3])
+    ops.draft_from_history(worker.rows, *worker.picker.picks[:2])
     ops.norm_add(worker.hidden, model.norm, worker.hidden, model.norm)
 
 

@@ -11,7 +11,7 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from redshard_kernels.rows import Rows
+from redshard_kernels.rows import UNDRAWN, Picks, Rows
 from redshard_kernels.twin_sampling import Part
 from redshard_kernels.twins import TorchOps
 from redshard_router.engine.plan import Admission
@@ -37,19 +37,24 @@ SETTINGS = [
 ]
 
 
-def draw(ops, logits, samplings, picks=None, banned=None, part=None, vocab=None):
-    rows = Rows(len(samplings), 16, (vocab or logits.shape[1]) + 3, DEVICE)
+def admitted(samplings, vocab, banned=None):
+    rows = Rows(len(samplings), 16, vocab + 3, DEVICE)
     rows.seen.fill_(5)  # left by the row's last request
     rows.bias.fill_(2**30)
     tokens = array("i", PROMPT + OUTPUT).tobytes()
-    mask = {"masked_until": len(PROMPT + OUTPUT) + 1, "banned": frozenset(banned)} if banned else {}
+    mask = {"banned_until": len(PROMPT + OUTPUT) + 1, "banned": frozenset(banned)} if banned else {}
     admissions = [
         Admission(row, tokens, len(PROMPT), 8, [[1]], s, **mask) for row, s in enumerate(samplings)
     ]
     admit(rows, admissions)
+    return rows
+
+
+def draw(ops, logits, samplings, picks=None, banned=None, part=None, vocab=None):
+    rows = admitted(samplings, vocab or logits.shape[1], banned)
     picks = torch.tensor(picks or range(len(samplings)), dtype=torch.int32, device=DEVICE)
     out = torch.full_like(picks, -7)
-    ops.sample(logits.to(DEVICE), rows, picks, out, part)
+    ops.sample(logits.to(DEVICE), rows, Picks.plain(picks), out, part)
     return out.tolist(), rows.matrix
 
 
@@ -70,6 +75,37 @@ def test_the_kernel_draws_what_the_twin_draws(vocab, spread, dtype):
     )
     assert ours[0] == theirs[0] and ours[0][-1] == -7
     assert torch.equal(ours[1], theirs[1])
+
+
+@pytest.mark.parametrize("make_ops", [triton_ops, TorchOps])
+def test_drafts_are_judged_as_by_one_draw_after_another(make_ops):
+    """Row n has n % 4 right drafts of three. Every other row has a mask for each place."""
+    torch.manual_seed(0)
+    count, vocab, known = 8, 2100, len(PROMPT + OUTPUT)
+    logits = torch.randn(count, 4, vocab, device=DEVICE)
+    logits[:, :, 8:10] += 3.5  # so that the drafts' own penalties matter
+    masks = torch.randint(-(2**31), 2**31, (count * 4, 66), device=DEVICE).int() | 768
+    lines = torch.arange(count * 4, dtype=torch.int32, device=DEVICE)
+    masked = lines.where(lines // 4 % 2 == 0, -1)
+    ways = [*SETTINGS[1:7], {"frequency_penalty": 2}, {"repetition_penalty": 3}]
+    samplings = [Sampling(seed=seed, **way) for seed, way in enumerate(ways)]
+
+    plain, own = admitted(samplings, vocab), admitted(samplings, vocab)
+    expected = torch.full_like(lines, UNDRAWN).view(count, 4)
+    for place in range(4):
+        picks = Picks.plain(lines[:count].where(lines[:count] % 4 >= place, -1))
+        picks = picks._replace(masked=masked[place::4], masks=masks)
+        plain.computed[picks.rows >= 0] = known + place
+        TorchOps().sample(logits[:, place], plain, picks, expected[:, place])
+
+    wrong = lines[:3] >= lines[:count, None] % 4
+    own.tokens[:, known : known + 3] = (expected[:, :3] + wrong) % vocab
+    own.computed += 3
+    picks = Picks(lines // 4, (lines % 4 == 0).int() * 3, lines % 4, masked, masks)
+    make_ops().sample(logits.flatten(0, 1), own, picks, out := torch.zeros_like(lines))
+    assert torch.equal(out, expected.flatten())
+    assert torch.equal(own.computed, plain.computed) and torch.equal(own.seen, plain.seen)
+    assert torch.equal(own.tokens[:, known : known + 4][expected >= 0], expected[expected >= 0])
 
 
 @pytest.mark.parametrize("make_ops", [triton_ops, TorchOps])

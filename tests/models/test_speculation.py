@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+from llguidance import LLMatcher
 from msgspec.structs import replace
 from scipy.stats import chisquare
 
@@ -12,6 +13,7 @@ from redshard_router.messages import Request, Sampling
 from redshard_router.settings import StartupError
 from tests.models.common import VOCAB, Engine, greedy, random_model
 from tests.models.test_families import small_engine
+from tests.text.checkpoints import write_sentencepiece
 
 FEW = dict.fromkeys(range(3), 9.0)
 """A bias that makes a random model repeat itself, so that its history predicts it."""
@@ -25,24 +27,42 @@ def save(folder, family, noise=0.0, **changes):
     return model
 
 
-def mixed_requests():
+def mixed_requests(bias=FEW):
     rng = random.Random(0)
     stem = rng.choices(range(3), k=40)
     ways = [
         {},
-        {"sampling": Sampling(logit_bias=FEW), "logprobs": 2},
-        {"sampling": Sampling(0.7, 4, 0.9, 0.01, 1.1, 0.1, 0.05, seed=3, logit_bias=FEW)},
-        {"sampling": Sampling(1.0, seed=4, logit_bias=FEW), "stop_tokens": {2}, "min_tokens": 19},
-        {"sampling": Sampling(frequency_penalty=0.3, logit_bias=FEW), "logprobs": 0},
+        {"sampling": Sampling(logit_bias=bias), "logprobs": 2},
+        {"sampling": Sampling(0.7, 4, 0.9, 0.01, 1.1, 0.1, 0.05, seed=3, logit_bias=bias)},
+        {"sampling": Sampling(1.0, seed=4, logit_bias=bias), "stop_tokens": {2}, "min_tokens": 19},
+        {"sampling": Sampling(frequency_penalty=0.3, logit_bias=bias), "logprobs": 0},
     ]
     return [Request(n, [*stem, n], 45 + n, **way) for n, way in enumerate(ways)]
 
 
-def outcome(engine):
-    tokens = engine.run(mixed_requests())
+def guided_requests():
+    """The third grammar cannot be rolled back, and the fourth ends among its drafts."""
+    flags = {"type": "array", "minItems": 9, "items": {"enum": ["aa", "ab", True]}}
+    compact = {"whitespace_flexible": False}
+    grammars = [
+        LLMatcher.grammar_from_json_schema(flags, compact),
+        LLMatcher.grammar_from_regex("([0-1]{2}[,;]){30}"),
+        'start: one "-" /(01|10)+-/\none[max_tokens=9]: /[01]{9}/',
+        'start: "0101010101010101010101"',
+        None,
+    ]
+    digits = {3 + ord(digit): 9.0 for digit in "01"}
+    pairs = zip(mixed_requests(digits), grammars, strict=True)
+    return [replace(r, grammar=grammar, stop_tokens={2}, min_tokens=0) for r, grammar in pairs]
+
+
+def outcome(engine, requests=mixed_requests):
+    tokens = engine.run(requests())
+    assert not any(done.error for update in engine.updates for done in update.finished)
     scored = [i for update in engine.updates for i in update.ids if i in (1, 4)]
     scores = [score.logprob for update in engine.updates for score in update.scores]
-    return tokens, [score for _, score in sorted(zip(scored, scores, strict=True))]
+    ordered = sorted(zip(scored, scores, strict=True), key=lambda pair: pair[0])
+    return tokens, [score for _, score in ordered]
 
 
 def accepted_share(engine):
@@ -63,6 +83,18 @@ def test_replies_are_those_without_drafts(family, depth, drafted, tmp_path):
     assert outcome(engine) == (tokens, pytest.approx(scores, abs=1e-3))
     assert 0.05 < accepted_share(engine) < 1 and any(engine.cached)
     assert engine.preemptions or family == "gemma3"
+
+
+@pytest.mark.parametrize("drafted", [False, True])
+def test_replies_under_grammars_are_those_without_drafts(drafted, tmp_path):
+    save(write_sentencepiece(tmp_path), "llama")
+    tokens, scores = outcome(small_engine(tmp_path, kv_cache_tokens=128), guided_requests)
+    engine = small_engine(
+        tmp_path, speculate=4, draft=tmp_path if drafted else None, kv_cache_tokens=128
+    )
+    assert outcome(engine, guided_requests) == (tokens, pytest.approx(scores, abs=1e-3))
+    assert engine.preemptions and min(map(len, tokens[:4])) > 10
+    assert engine.run(guided_requests()[:4]) == tokens[:4] and 0 < accepted_share(engine) < 1
 
 
 def test_a_model_that_drafts_for_itself_is_always_right(tmp_path):

@@ -129,9 +129,12 @@ def test_drafts_change_no_token(team, layout, draft, unsharded, monkeypatch):
     settings, folder = replace(SETTINGS, speculate=3), plain.folder if draft else None
     engine = ShardedEngine(team(4), layout, replace(plain, settings=settings, draft_folder=folder))
     assert outcome(engine, None)[1] == tokens
-    requests = [Request(0, [1], 40, Sampling(logit_bias={1: 20, 2: 20}))]
-    assert engine.run(requests) == ShardedEngine(None, None, plain).run(requests)
-    assert sum(update.accepted for update in engine.updates) > 5
+    unsharded_engine = ShardedEngine(None, None, plain)
+    for grammar in (None, LLMatcher.grammar_from_regex("([01]{3}2){20}")):
+        sampling = Sampling(logit_bias={3 + ord(digit): 20 for digit in "012"})
+        requests = [Request(0, [1], 40, sampling, grammar=grammar)]
+        assert engine.run(requests) == unsharded_engine.run(requests)
+        assert sum(update.accepted for update in engine.updates) > 5
 
 
 def test_only_filters_and_scores_gather_the_logits(team, unsharded, monkeypatch):

@@ -12,13 +12,12 @@ from redshard_kernels.gpu.experts import TritonExperts
 from redshard_kernels.gpu.launcher import Launcher
 from redshard_kernels.gpu.products import TritonProducts
 from redshard_kernels.linear import Linear
-from redshard_kernels.rows import Rows
+from redshard_kernels.rows import Picks, Rows
 from redshard_kernels.tuning import Product, Tuning
 from redshard_kernels.twin_sampling import Part
 from redshard_kernels.twins import TorchOps
 from redshard_kernels.types import PAGE_SIZE, Gate, HeadNorms, Inputs, LayerCache, Norm
 
-_CHUNK_RUNS = 16
 _SCORE_LANES = 4096
 
 
@@ -116,30 +115,9 @@ class TritonOps(TorchOps):
         return delta.delta_net(self.launch, chunk, projected, controls, weights, step)
 
     def sample(
-        self, logits: Tensor, rows: Rows, picks: Tensor, out: Tensor, part: Part | None = None
+        self, logits: Tensor, rows: Rows, picks: Picks, out: Tensor, part: Part | None = None
     ) -> None:
-        count, vocab = logits.shape
-        run = sampling.RUN.value
-        chunks = cdiv(part.widest if part else vocab, _CHUNK_RUNS * run)
-        scores, maxima, best = (
-            logits.new_empty(count, chunks * width, dtype=torch.float32)
-            for width in (_CHUNK_RUNS * run, _CHUNK_RUNS, 1)
-        )
-        live, best_ids = picks.new_empty(maxima.shape), picks.new_empty(best.shape)
-        state = (picks, rows.settings, rows.computed, rows.seen)
-        self.launch(
-            sampling.score_chunks, (count, chunks), logits, *state, rows.bias, rows.mask,
-            rows.stride, scores, maxima, best, best_ids, logits.stride(0),
-            VOCAB=vocab, RUNS=_CHUNK_RUNS, FIRST=part.first if part else 0,
-        )  # fmt: skip
-        if part:
-            best, best_ids = part.gather(best), part.gather(best_ids)
-            chunks = best.shape[1]
-        self.launch(
-            sampling.draw, (count,), *state, rows.tokens, rows.stride, scores, maxima, live, best,
-            best_ids, out, CHUNKS=chunks, RUNS=_CHUNK_RUNS, BLOCK_CHUNKS=next_power_of_2(chunks),
-            BLOCK_RUNS=64, num_warps=16, num_stages=1,
-        )  # fmt: skip
+        sampling.sample(self.launch, logits, rows, picks, out, part)
 
     def score(self, logits: Tensor, tokens: Tensor, tops: Tensor, out: Tensor) -> None:
         count, vocab = logits.shape

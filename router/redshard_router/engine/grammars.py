@@ -5,11 +5,12 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
+from itertools import accumulate, cycle
 from weakref import WeakValueDictionary
 
 import numpy as np
 from llguidance import LLExecutor, LLMatcher, LLTokenizer
-from llguidance.numpy import fill_next_token_bitmask_par
+from llguidance.numpy import fill_next_token_bitmask, fill_next_token_bitmask_par
 
 from redshard_router.engine.plan import Masks
 
@@ -17,6 +18,9 @@ SLOW_SECONDS = 0.01
 """A step should wait no longer than this for its masks."""
 QUICK_SECONDS = 0.0005
 """A sequence that was set aside returns once its masks have stayed below this."""
+LANES = min(8, max(1, (os.cpu_count() or 1) // 2))
+"""Copies of a compiled grammar share its lexer, and take turns at it. So a grammar that is in
+demand is compiled this many times, for as many threads."""
 
 
 class Guide:
@@ -44,12 +48,27 @@ class Guide:
 
     def consume(self, token: int) -> str | None:
         """Returns the fault, if there is one."""
-        if not self.matcher.consume_token(token):
-            return self.matcher.get_error()
+        self.matcher.consume_token(token)
         self.stopped = self.matcher.is_stopped()
+        return self.matcher.get_error() or None if self.stopped else None
+
+    def settle(self) -> None:
+        """Follows the tokens of a step."""
         if self.aside:
             self.mask = self.aside.submit(self._timed_mask)
-        return None
+
+    def look_ahead(self, drafts: list[int], masks: Masks) -> None:
+        """Given the first mask, makes the one after each draft. None is read past a wrong draft.
+
+        It walks a copy, as llguidance cannot roll every grammar back.
+        """
+        ahead = None
+        for place, draft in enumerate(drafts):
+            if not any(masks[place, draft // 32 :][:1] >> draft % 32 & 1):
+                return
+            ahead = ahead or self.matcher.deep_copy()
+            ahead.consume_token(draft)
+            fill_next_token_bitmask(ahead, masks, place + 1)
 
     def _timed_mask(self) -> tuple[bytes, float]:
         start = time.thread_time()
@@ -62,36 +81,41 @@ class Grammars:
         threads = (4, max(1, (os.cpu_count() or 1) // 2), 1)
         self._compiler, self._suspects, self._slow = map(ThreadPoolExecutor, threads)
         self.vocabulary = self._compiler.submit(vocabulary)
-        self._compiled: WeakValueDictionary[str, Future[LLMatcher]] = WeakValueDictionary()
-        self._executor = LLExecutor()
+        self._compiled: WeakValueDictionary[tuple[str, int], Future[LLMatcher]]
+        self._compiled, self._lanes = WeakValueDictionary(), cycle(range(LANES))
+        self._executor = LLExecutor(LANES)
         self._masks: Masks = np.empty((0, 0), np.int32)
 
     def start(self, grammar: str, output: Sequence[int] = ()) -> Guide:
-        if (compiled := self._compiled.get(grammar)) is None:
-            compiled = self._compiled[grammar] = self._compiler.submit(self._compile, grammar)
+        if (compiled := self._compiled.get(key := (grammar, next(self._lanes)))) is None:
+            compiled = self._compiled[key] = self._compiler.submit(self._compile, grammar)
         return Guide(self._compiler.submit(_advanced, compiled, output) if output else compiled)
 
-    def masks(self, guides: list[Guide]) -> Masks:
+    def masks(self, drafts: dict[Guide, list[int]]) -> Masks:
         """The next call overwrites the result."""
-        if len(guides) > len(self._masks):
+        *firsts, count = accumulate((1 + len(own) for own in drafts.values()), initial=0)
+        if count > len(self._masks):
             words = -(-self.vocabulary.result().vocab_size // 32)
-            self._masks = np.empty((2 * len(guides), words), np.int32)
-        masks, places = self._masks[: len(guides)], []
-        for index, guide in enumerate(guides):
+            self._masks = np.zeros((2 * count, words), np.int32)
+        masks, quick = self._masks[:count], []
+        for guide, first in zip(drafts, firsts, strict=True):
             if guide.mask:
                 (bits, seconds), guide.mask = guide.mask.result(), None
-                masks[index] = np.frombuffer(bits, np.int32, masks.shape[1])
+                masks[first] = np.frombuffer(bits, np.int32, masks.shape[1])
                 guide.cost = max(seconds, 0.9 * guide.cost)
                 pool = self._slow if seconds > SLOW_SECONDS else self._suspects
                 guide.aside = pool if guide.cost > QUICK_SECONDS else None
             else:
-                places.append((guide.matcher, index))
-        if places:
+                quick.append((guide, first))
+        if quick:
             start = time.perf_counter()
-            fill_next_token_bitmask_par(self._executor, places, masks)
+            quick.sort(key=lambda pair: id(pair[0].compiled))  # a thread takes a run of them
+            fill_next_token_bitmask_par(self._executor, [(g.matcher, at) for g, at in quick], masks)
+            for guide, first in quick if count > len(drafts) else ():
+                guide.look_ahead(drafts[guide], masks[first:])
             if (seconds := time.perf_counter() - start) > SLOW_SECONDS:
-                for _, index in places:  # each is now timed alone, to find the cause
-                    guides[index].aside, guides[index].cost = self._suspects, seconds / len(places)
+                for guide, _ in quick:  # each is now timed alone, to find the cause
+                    guide.aside, guide.cost = self._suspects, seconds / count
         return masks
 
     def _compile(self, grammar: str) -> LLMatcher:

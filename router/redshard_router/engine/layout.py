@@ -42,7 +42,8 @@ def lay_out(capacity: Capacity, counts: dict[Sequence, int], decodes: int, shari
 
     if kind == "decode" and sum(plan.counts) > decodes:
         plan.drafts = [count - 1 for count in plan.counts]
-    plan.masked = [s.row for s in step.sampled if s.guide]
+    if any(masked := [s.guide is not None for s in step.sampled]):
+        plan.masked = masked
     tops = [s.request.logprobs for s in step.sampled]
     if tops.count(None) < len(tops):
         plan.tops = [-1 if top is None else top for top in tops]

@@ -32,7 +32,8 @@ class StepLoop:
             # token has been collected already.
             if plan.masked and not self._piped:
                 self._collect()
-            masks = self.scheduler.masks() if plan.masked else None
+            drafts = self.worker.drafts() if plan.masked and plan.drafts else []
+            masks = self.scheduler.masks(drafts) if plan.masked else None
             self._pending.append(self.worker.sample(masks))
         elif not (self._pending or self.idle):
             time.sleep(0.0005)  # every request is waiting for its grammar

@@ -10,7 +10,7 @@ from redshard_router.messages import Sampling, Score
 from redshard_router.peft import Module
 
 Masks = NDArray[np.int32]
-"""For each of a plan's masked rows, a bit for each token id: 1 allows it."""
+"""A bit for each token id: 1 allows it. A masked entry has a line, and one after each draft."""
 
 NO_TOKEN = -1
 """Sampled for a row whose logits are not finite."""
@@ -68,10 +68,9 @@ class Admission(Struct):
     state: int = 0
     rope_shift: int = 0
     """Added to its positions to find their angles: 0 or `Capacity.rope_switch`."""
-    masked_until: int = 0
-    """A token at an earlier position is drawn under the row's mask."""
+    banned_until: int = 0
     banned: frozenset[int] = frozenset()
-    """What the mask leaves out, until a step replaces it."""
+    """These are not drawn at a position before `banned_until`."""
 
 
 class Scoring(Struct):
@@ -104,8 +103,8 @@ class StepPlan(Struct):
     """For each sampled entry, how many of the likeliest tokens its score lists, or -1 for no
     score. Empty if none is scored."""
     scorings: list[Scoring] = []
-    masked: list[int] = []
-    """The rows that get a new mask before they are sampled."""
+    masked: list[bool] = []
+    """For each sampled entry, whether it is drawn under a mask. Empty if none is."""
     copies: list[tuple[int, int]] = []
     """From one slot of recurrent state to another, in this order and before the pass."""
     recent: list[list[int]] = []
@@ -143,6 +142,9 @@ class Worker(Protocol):
 
     def forward(self, plan: StepPlan) -> None:
         """Queues a step's forward pass on the device, and does not wait for it."""
+
+    def drafts(self) -> list[list[int]]:
+        """Each entry's, if that step has both drafts and masks. It does not wait for the pass."""
 
     def sample(self, masks: Masks | None) -> PendingStep:
         """Queues the rest of that step."""

@@ -87,9 +87,10 @@ class Scheduler:
             counts[sequence] = self._grant(sequence, wanted)
         return self._launch(counts, decodes, admissions) if counts else None
 
-    def masks(self) -> Masks:
-        """For the last plan's masked rows, whose earlier steps must have been committed."""
-        return self.grammars.masks([s.guide for s in self._in_flight[-1].sampled if s.guide])
+    def masks(self, drafts: list[list[int]]) -> Masks:
+        """For the last plan's masked entries, whose earlier steps must have been committed."""
+        pairs = itertools.zip_longest(self._in_flight[-1].sampled, drafts)
+        return self.grammars.masks({s.guide: own or [] for s, own in pairs if s.guide})
 
     def commit(self, result: StepResult) -> None:
         """Takes the result of the oldest step in flight."""
@@ -124,6 +125,9 @@ class Scheduler:
                 self._finish(sequence, "stop")
             elif len(sequence.tokens) == sequence.limit:
                 self._finish(sequence, "length")
+        for sequence in step.sampled if step.plan.masked else ():
+            if sequence.guide and not sequence.finished:
+                sequence.guide.settle()
 
     def _launch(
         self, counts: dict[Sequence, int], decodes: int, admissions: list[Admission]

@@ -59,10 +59,8 @@ class Sequence:
             self.row, tokens, prompt, self.scheduled, tables, request.sampling, self.state
         )
         admission.rope_shift = self.rope_shift
-        if self.guide:
-            admission.masked_until = self.limit
-        elif request.min_tokens and request.stop_tokens:
-            admission.masked_until = min(self.limit, prompt + request.min_tokens)
+        if request.min_tokens and request.stop_tokens:
+            admission.banned_until = min(self.limit, prompt + request.min_tokens)
             admission.banned = request.stop_tokens
         return admission
 

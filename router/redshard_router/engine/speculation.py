@@ -76,8 +76,7 @@ class Speculation:
         return seconds if self._steps - step < STALE else 0.0
 
     def _can_draft(self, sequence: Sequence) -> bool:
-        """A grammar's mask is made on the host, which has not seen the drafts."""
-        if sequence.guide:
+        if sequence.guide and sequence.guide.aside:
             return False
         if not self.drafting.from_history:
             return True

@@ -52,7 +52,7 @@ def _step(stage: Stage, plan: StepPlan, channel: Channel) -> None:
     if plan.masked and place.last:
         message = channel.receive()
         assert isinstance(message, StepMasks)
-        masks = np.frombuffer(bytearray(message.words), np.int32).reshape(len(plan.masked), -1)
+        masks = np.frombuffer(bytearray(message.words), np.int32).reshape(message.count, -1)
     pending = stage.sample(masks)
     if place.last and not place.first and place.rank == 0:
         channel.send(frame(Result(pending.result())))

@@ -85,9 +85,12 @@ class ShardedWorker:
             channel.send(framed)
         self.stage.forward(plan)
 
+    def drafts(self) -> list[list[int]]:
+        return self.stage.worker.drafts()
+
     def sample(self, masks: Masks | None) -> PendingStep:
         if masks is not None:
-            framed = frame(StepMasks(masks.tobytes()))
+            framed = frame(StepMasks(len(masks), masks.tobytes()))
             for channel in self._last_stage:
                 channel.send(framed)
         pending = self.stage.sample(masks)

@@ -53,6 +53,7 @@ class Step(Struct, frozen=True, tag=True):
 class StepMasks(Struct, frozen=True, tag=True):
     """Follows a step that has masked rows, to the last stage."""
 
+    count: int
     words: bytes
 
 

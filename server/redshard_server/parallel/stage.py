@@ -31,7 +31,7 @@ class Stage:
             self.worker.forward(plan)
             return
         self._catch_up(plan)
-        self.worker.forward(replace(plan, tops=[], scorings=[], masked=[]))
+        self.worker.forward(replace(plan, tops=[], scorings=[]))
         # A copy, so that the next step can start while the next stage is still busy.
         send = dist.broadcast(hidden.clone(), group=self._after, group_src=0, async_op=True)
         self._sends.append(send)

@@ -77,6 +77,6 @@ def _pack(admission: Admission, vocab: int) -> NDArray[np.int32]:
         sampling.top_k if sampling.top_k < vocab else 0,
         sampling.seed,
         bool(sampling.logit_bias),
-        admission.masked_until,
+        admission.banned_until,
     )
     return np.frombuffer(packed, np.int32)

@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 _DEPTHS = (1, 3, 7, MAX_DRAFTS)
 """With the token before them, these fill a step size."""
 _TOKENS = 64
+"""The most in a step whose depth is chosen."""
 
 
 def start_drafting(
@@ -28,12 +29,11 @@ def start_drafting(
             raise StartupError("a recurrent state cannot be wound back, which speculation needs")
         return None
     depths = (settings.speculate,) if settings.speculate else _DEPTHS
-    tokens = min(worker.step_tokens, max(_TOKENS, worker.max_rows * (len(depths) == 1)))
+    tokens = worker.pick_sizes[-1] if settings.speculate else min(worker.pick_sizes[-1], _TOKENS)
     worker.drafter = ModelDrafter(worker, draft) if draft else HistoryDrafter(worker)
-    worker.picker.drafting = Drafting(depths=depths, tokens=tokens, from_history=not draft)
     source = "the draft model" if draft else "each request's own tokens"
     log.info("Speculation: up to %d tokens, from %s", depths[-1], source)
-    return worker.picker.drafting
+    return Drafting(depths=depths, tokens=tokens, from_history=not draft)
 
 
 class HistoryDrafter:
@@ -46,9 +46,9 @@ class HistoryDrafter:
             self.rehearse()
 
     def rehearse(self) -> None:
-        worker, (picks, _, _, drafts) = self._worker, self._worker.picker.views
+        worker, picks = self._worker, self._worker.picker.picks
         draft = worker.model.ops.draft_from_history
-        worker.graphs.run("draft", lambda: draft(worker.rows, picks, drafts))
+        worker.graphs.run("draft", lambda: draft(worker.rows, picks.rows, picks.drafts))
 
 
 class ModelDrafter:

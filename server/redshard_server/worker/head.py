@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from redshard_kernels.rows import Rows
+from redshard_kernels.rows import Picks, Rows
 from redshard_kernels.twin_sampling import Part
 from redshard_server.models.base import Model
 from redshard_server.worker.scores import SCORE_WORDS
@@ -37,7 +37,7 @@ class Head:
     def draw(
         self,
         logits: Tensor,
-        picks: Tensor,
+        picks: Picks,
         tops: Tensor,
         drawn: Tensor,
         scores: Tensor,

@@ -9,91 +9,78 @@ from collections.abc import Iterable, Sequence
 from itertools import product
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from redshard_kernels.attention.base import Ints, Layout
-from redshard_router.engine.plan import Drafting, StepPlan
+from redshard_kernels.rows import Picks
+from redshard_router.engine.plan import StepPlan
 from redshard_server.worker.graphs import Graphs
 from redshard_server.worker.head import Head
-from redshard_server.worker.staging import UNDRAWN, Staging
+from redshard_server.worker.staging import Staging
 
-PICK_TABLES = 4
-"""Each pick's row, the index of its last known token, its `StepPlan.tops`, and its drafts."""
+_BLANK = {"rows": -1, "drafts": 0, "places": 0, "masked": -1, "tokens": 0, "tops": -1}
+"""The tables of `Picks`, and then each pick's index in the step and its `StepPlan.tops`."""
+PICK_TABLES = len(_BLANK)
 
 
 class Picker:
     def __init__(
-        self,
-        head: Head,
-        staging: Staging,
-        graphs: Graphs,
-        sizes: Sequence[int],
-        hidden: Tensor,
-        tokens: Tensor,
+        self, head: Head, staging: Staging, graphs: Graphs, sizes: Sequence[int], hidden: Tensor
     ) -> None:
-        """`hidden` and `tokens` are where each forward pass leaves its outputs and inputs."""
+        """`hidden` is where each forward pass leaves its outputs."""
         self.head, self.staging, self.graphs, self.sizes = head, staging, graphs, sizes
-        self.hidden, self.tokens = hidden, tokens
-        self.drafting: Drafting | None = None
-        self._blank = np.array([[-1], [0], [-1], [0]], np.int32).repeat(sizes[-1], axis=1)
+        self.hidden = hidden
+        self._blank = np.array([*_BLANK.values()], np.int32)[:, None].repeat(sizes[-1], axis=1)
         # These tables are sent first, so they have the same addresses in every step.
-        self.views = staging.views(list(self._blank))
+        self._views = staging.views(self.blank())
+        self.picks = Picks._make([*self._views[:4], staging.masks])
 
     def blank(self) -> list[Ints]:
         return list(self._blank.copy())
 
     def tables(self, plan: StepPlan, layout: Layout) -> list[Ints]:
-        picks, lasts, tops, drafts = tables = self.blank()
-        sampled = np.array(plan.sampled, np.intp)
-        picks[: len(sampled)] = layout.rows[sampled]
-        lasts[: len(sampled)] = layout.firsts[1:][sampled] - 1
+        rows, drafts, places, masked, tokens, tops = tables = self.blank()
+        if plan.drafts:  # then every token of the step is picked
+            sampled = entries = np.arange(len(plan.rows)).repeat(plan.counts)
+            tokens[: len(entries)] = own = np.arange(len(entries))
+            places[own] = own - layout.firsts[entries]
+            drafts[layout.firsts[:-1]] = plan.drafts
+        else:
+            sampled, entries = np.arange(len(plan.sampled)), np.array(plan.sampled, np.intp)
+            tokens[: len(entries)] = layout.firsts[1:][entries] - 1
+        rows[: len(entries)] = layout.rows[entries]
         if plan.tops:
-            tops[: len(sampled)] = plan.tops
-        if plan.drafts:
-            drafts[: len(sampled)] = plan.drafts
-            lasts -= drafts
+            tops[: len(entries)] = np.array(plan.tops)[sampled]
+        if plan.masked:
+            guided = np.array(plan.masked)[sampled].nonzero()[0]
+            masked[guided] = range(len(guided))
         return tables
 
+    def read_drafts(self) -> None:
+        """Before the pass, leaves each pick's last token in `Staging.drawn`."""
+        state, (rows, _, places, *_) = self.head.rows, self.picks
+
+        def read() -> None:
+            self.staging.drawn.copy_(state.tokens[rows, state.computed[rows, 0] + places])
+
+        self.graphs.run("read drafts", read)
+
     def run(self, plan: StepPlan, gather: bool) -> None:
-        depth = 0
-        if plan.drafts and self.drafting:
-            depth = self.drafting.depths[bisect_left(self.drafting.depths, max(plan.drafts))]
-        self._run(self.sizes[bisect_left(self.sizes, len(plan.sampled))], depth, gather)
+        self._run(self.sizes[bisect_left(self.sizes, len(plan.sampled) + sum(plan.drafts))], gather)
 
     def rehearse(self, counts: Iterable[int]) -> None:
         self.staging.send(self.blank())
-        depths, tokens = (self.drafting.depths, self.drafting.tokens) if self.drafting else ((), 0)
+        self.read_drafts()
         for count, gather in product(counts, self.head.routes):
-            self._run(count, 0, gather)
-            fewest = 1 + max((size for size in self.sizes if size < count), default=0)
-            for depth in depths:
-                if fewest * (depth + 1) <= tokens:
-                    self._run(count, depth, gather)
+            self._run(count, gather)
 
-    def _run(self, count: int, depth: int, gather: bool) -> None:
-        if not self.head.model.place.last:
-            return
-
+    def _run(self, count: int, gather: bool) -> None:
         def pick() -> None:
-            picks, lasts, tops, drafts = (table[:count] for table in self.views)
-            drawn, scores = self.staging.drawn[:, :count], self.staging.scores[:, :count]
-            if not depth:
-                logits = self.head.logits(self.hidden.index_select(0, lasts), gather)
-                self.head.draw(logits, picks, tops, drawn[0], scores[0], gather)
-                return
-            steps = torch.arange(depth + 1, device=picks.device)[:, None]
-            at = lasts + steps.minimum(drafts)
-            logits = self.head.logits(self.hidden.index_select(0, at.flatten()), gather)
-            guesses = self.tokens[at[1:]].masked_fill_(steps[1:] > drafts, UNDRAWN - 1)
-            computed, rows = self.head.rows.computed[:, 0], picks.clamp(min=0)
-            computed.index_add_(0, rows, drafts, alpha=-1)
-            drawn.fill_(UNDRAWN)
-            for step, own in enumerate(logits.split(count)):
-                self.head.draw(own, picks, tops, drawn[step], scores[step], gather)
-                if step < depth:
-                    wrong = drawn[step] != guesses[step]
-                    picks, tops = picks.masked_fill(wrong, -1), tops.masked_fill(wrong, -1)
-                    computed.index_add_(0, rows, (~wrong).int())
+            *tables, tokens, tops = (table[:count] for table in self._views)
+            picks = Picks._make([*tables, self.staging.masks])
+            drawn, scores = self.staging.drawn[:count], self.staging.scores[:count]
+            logits = self.head.logits(self.hidden.index_select(0, tokens), gather)
+            self.head.draw(logits, picks, tops, drawn, scores, gather)
 
-        self.graphs.run((count, depth, gather), pick)
+        if self.head.model.place.last:
+            self.graphs.run(("pick", count, gather), pick)

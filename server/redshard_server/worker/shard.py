@@ -26,7 +26,9 @@ from redshard_server.worker.head import Head
 from redshard_server.worker.picker import PICK_TABLES, Picker
 from redshard_server.worker.rope_shifts import RopeShifts
 from redshard_server.worker.staging import Flight, Staging
-from redshard_server.worker.transfer import to_device
+
+_LEAST_PICKS = 64
+"""A step with drafts has a pick for each token, which can be more than there are rows."""
 
 
 class Drafter(Protocol):
@@ -62,14 +64,13 @@ class ShardWorker:
         self.token_sizes: Sequence[int]
         self.token_sizes, self.pick_sizes = (
             padded_sizes(most) if device.type == "cuda" else _cpu_sizes(most)
-            for most in (step_tokens, max_rows)
+            for most in (step_tokens, max(max_rows, min(_LEAST_PICKS, step_tokens)))
         )
-        self._staging = Staging(128 * (step_tokens + max_rows + 1024), max_rows, device)
+        words = 128 * (step_tokens + max_rows + 1024)
+        self._staging = Staging(words, self.pick_sizes[-1], self.rows.mask.shape[1], device)
         self._inputs = self.rows.matrix.new_zeros(2 + groups, -(-step_tokens // 16) * 16)
         self.hidden = torch.zeros(step_tokens, model.config.hidden, device=device).to(model.dtype)
-        self.picker = Picker(
-            self.head, self._staging, self.graphs, self.pick_sizes, self.hidden, self._inputs[0]
-        )
+        self.picker = Picker(self.head, self._staging, self.graphs, self.pick_sizes, self.hidden)
         self.drafter: Drafter | None = None
         self.allocate_cache(0)
 
@@ -118,14 +119,16 @@ class ShardWorker:
         own = [*self.picker.tables(plan, layout), entries, pages]
         self._step = plan, layout, self._forward(tokens, own, prepared, tiles, plan)
 
+    def drafts(self) -> list[list[int]]:
+        plan, _, flight = self._step
+        return flight.drafts(plan)
+
     @torch.inference_mode()
     def sample(self, masks: Masks | None, gather: bool = True) -> PendingStep:
         """`gather` is one of `Head.routes`."""
         plan, layout, flight = self._step
         if masks is not None:
-            words = min(masks.shape[1], self.rows.mask.shape[1])
-            masked = to_device(np.array(plan.masked), self.device)
-            self.rows.mask[masked, :words] = to_device(masks, self.device)[:, :words]
+            flight.send_masks(masks)
         if plan.sampled:
             self.picker.run(plan, gather)
         prompt_scores = []
@@ -183,6 +186,9 @@ class ShardWorker:
         flight = self._staging.send(tables)
         if self.drafter and plan:
             self.drafter.propose(plan)
+            if plan.drafts and plan.masked:
+                self.picker.read_drafts()
+                flight.fetch_drafts(plan)
 
         def forward() -> None:
             views, adapters = self._staging.views(tables), self.adapters
