@@ -5,7 +5,7 @@ import json
 import openai
 import pytest
 
-from redshard_router.api.middleware import MAX_MARKS
+from redshard_router.api.intake import MAX_MARKS
 from redshard_router.settings import MAX_BODY_BYTES
 from tests.api import fake_engine
 from tests.api.harness import MODEL, Server, wait_for

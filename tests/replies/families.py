@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 
-from redshard_router.text.replies import Reply, ReplyParser, Tool, recognise
+from redshard_router.text.replies import ReplyParser, Terms, Tool, recognise
 
 # Holds what could be taken for the end of a string, a value, a call or a message.
 FILE = (
@@ -45,7 +45,7 @@ class Family:
 
     def reply(self, tools=TOOLS, *, added=None, prompt=None, **options):
         form = recognise(self.template, added or {})
-        return Reply(form, self.prompt if prompt is None else prompt, tools, **options)
+        return Terms(form, self.prompt if prompt is None else prompt, tools, **options)
 
 
 _LIST = f'[{{"name": "write", "arguments": {_JSON}, "id": "abcdef123"}}, {{"name": "now"}}]'

@@ -14,10 +14,10 @@ from redshard_router.api.access import KeyCheck, LoadCheck, Refuse, route_path
 from redshard_router.api.anthropic.routes import ANTHROPIC
 from redshard_router.api.dialect import Dialect, Json
 from redshard_router.api.errors import as_api_error
+from redshard_router.api.intake import Intake
 from redshard_router.api.journal import ID_HEADER, request_id
 from redshard_router.api.large_bodies import route_class
 from redshard_router.api.metrics import Outcome
-from redshard_router.api.middleware import Intake
 from redshard_router.api.openai.routes import OPENAI
 from redshard_router.api.openai.tokens import tokenize as vllm_tokenize
 from redshard_router.api.openai_responses.routes import RESPONSES

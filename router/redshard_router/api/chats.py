@@ -7,7 +7,7 @@ from redshard_router.api.types import ApiError, Chat
 from redshard_router.settings import Settings
 from redshard_router.text.chat_template import ChatTemplate, TemplateRefusal, load_chat_template
 from redshard_router.text.conversations import Message, with_calls_as_text, with_instructions
-from redshard_router.text.replies import Reply, Tool, describe_tools, recognise, without_reasoning
+from redshard_router.text.replies import Terms, Tool, describe_tools, recognise, without_reasoning
 from redshard_router.text.tokenizer import Tokenizer
 
 _NO_EFFORT = (False, "none")
@@ -54,12 +54,12 @@ class ChatRenderer:
         """Whether its reply can hold anything but content."""
         return chat.tools is not None or self.form.think is not None
 
-    def reply(self, chat: Chat, prompt: str, answer: str | None) -> Reply:
+    def terms(self, chat: Chat, prompt: str, answer: str | None) -> Terms:
         """`prompt` is the rendered chat, and `answer` a grammar for the content."""
         continued = chat.messages[-1]["content"] if chat.ending == "open" else ""
         if (tools := chat.tools) is None:
-            return Reply(self.form, prompt, answer=answer, continued=continued)
-        return Reply(
+            return Terms(self.form, prompt, answer=answer, continued=continued)
+        return Terms(
             self.form,
             prompt,
             tools.allowed,

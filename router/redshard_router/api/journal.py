@@ -17,8 +17,8 @@ from starlette.types import Scope
 
 from redshard_router.api.access import route_path
 from redshard_router.api.generation import Generation
+from redshard_router.api.intake import ARRIVED
 from redshard_router.api.metrics import Outcome
-from redshard_router.api.middleware import ARRIVED
 from redshard_router.settings import Settings
 
 logger = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from fastapi import HTTPException, Request, Response
 from fastapi.routing import APIRoute
 from starlette.requests import ClientDisconnect
 
-from redshard_router.api.middleware import MARKS
+from redshard_router.api.intake import MARKS
 
 INLINE_MARKS = 1 << 14
 """A body with this many takes about ten milliseconds at worst."""

@@ -13,9 +13,9 @@ from redshard_router.api.choice import Choice
 from redshard_router.api.constraints import ConstraintCompiler
 from redshard_router.api.engine_client import EngineClient
 from redshard_router.api.generation import Generation
+from redshard_router.api.intake import ARRIVED
 from redshard_router.api.journal import Journal
 from redshard_router.api.metrics import Metrics
-from redshard_router.api.middleware import ARRIVED
 from redshard_router.api.prompts import PromptBuilder
 from redshard_router.api.requests import RequestBuilder
 from redshard_router.api.types import ApiError, GenerationRequest
@@ -23,7 +23,7 @@ from redshard_router.messages import Adapter, Ready, Request
 from redshard_router.settings import Settings
 from redshard_router.text.defaults import GenerationDefaults
 from redshard_router.text.grammars import Constraint, GrammarChecker
-from redshard_router.text.replies import Reply, ReplyParser, Unwritable, reply_grammar
+from redshard_router.text.replies import ReplyParser, Terms, Unwritable, reply_grammar
 from redshard_router.text.tokenizer import Tokenizer
 
 # TGI takes any name. Its users write "tgi", and huggingface_hub sends "dummy" to a URL.
@@ -78,7 +78,7 @@ class Service:
     async def generate(self, asked: GenerationRequest, scope: Scope) -> AsyncIterator[Generation]:
         """Start every choice, or none and raise `ApiError`. Leaving the block aborts open ones."""
         try:
-            requests, reply = await self._admit(asked)
+            requests, terms = await self._admit(asked)
         except asyncio.CancelledError:
             self.metrics.outcomes["abort"] += 1
             self.journal.refused(scope, "abort")
@@ -87,10 +87,10 @@ class Service:
             raise error.renamed(asked.field_names) from error
         model = adapter.name if (adapter := requests[0].adapter) else self.model_name
         generation = Generation(asked, requests, model, scope[ARRIVED])
-        spelt = self._marker_bytes if reply else self.tokenizer.token_bytes
+        spelt = self._marker_bytes if terms else self.tokenizer.token_bytes
         if not asked.skip_special_tokens:
             spelt = self.tokenizer.all_token_bytes
-        parsers = [ReplyParser(reply) if reply else None for _ in requests]
+        parsers = [ReplyParser(terms) if terms else None for _ in requests]
         self.engine.submit(
             [Choice(generation, i, spelt, p, self.metrics) for i, p in enumerate(parsers)]
         )
@@ -101,25 +101,25 @@ class Service:
                 self.engine.abort(request.id)
             self.journal.ended(scope, generation)
 
-    async def _admit(self, asked: GenerationRequest) -> tuple[list[Request], Reply | None]:
+    async def _admit(self, asked: GenerationRequest) -> tuple[list[Request], Terms | None]:
         """The engine's requests, and how to read the replies if they need parsing."""
         adapter = self.check_model(asked.model)
         self._requests.check(asked)
         self.engine.check_room()
         prompts, text = await self.prompts.build(asked)
         grammar = await self._compile(asked, asked.constraint) if asked.constraint else None
-        reply = None
+        terms = None
         if (chat := asked.chat) and self.chats.is_parsed(chat):
-            reply = self.chats.reply(chat, text, grammar)
-            grammar = await self._whole_grammar(asked, reply)
-        return self._requests.build(asked, prompts, grammar, adapter), reply
+            terms = self.chats.terms(chat, text, grammar)
+            grammar = await self._whole_grammar(asked, terms)
+        return self._requests.build(asked, prompts, grammar, adapter), terms
 
-    async def _whole_grammar(self, asked: GenerationRequest, reply: Reply) -> str | None:
-        if not (reply.required or reply.strict or reply.answer):
+    async def _whole_grammar(self, asked: GenerationRequest, terms: Terms) -> str | None:
+        if not (terms.required or terms.strict or terms.answer):
             return None
         field = asked.grammar_field
         try:
-            grammar = await asyncio.to_thread(reply_grammar, reply)
+            grammar = await asyncio.to_thread(reply_grammar, terms)
         except (Unwritable, RecursionError) as error:
             raise ApiError(400, f"it cannot be enforced: {error}", field) from error
         return await self._compile(asked, Constraint("llguidance", grammar, field))

@@ -6,8 +6,8 @@ from fastapi import FastAPI, Response
 
 from redshard_router.api.anthropic.replies import MessageReply, error_response
 from redshard_router.api.anthropic.schemas import CountBody, MessagesBody
+from redshard_router.api.delivery import GenerationResponse
 from redshard_router.api.dialect import Dialect
-from redshard_router.api.responses import GenerationResponse
 from redshard_router.api.service import Service
 
 _MESSAGES = "/v1/messages"

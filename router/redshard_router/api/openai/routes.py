@@ -6,6 +6,7 @@ from typing import Any
 
 from fastapi import FastAPI, Response
 
+from redshard_router.api.delivery import GenerationResponse
 from redshard_router.api.dialect import Dialect, Json
 from redshard_router.api.openai import tokens
 from redshard_router.api.openai.adapters import add_adapter_routes
@@ -14,7 +15,6 @@ from redshard_router.api.openai.completions import CompletionReply
 from redshard_router.api.openai.logprobs import LogprobWriter
 from redshard_router.api.openai.replies import OpenAiReply, error_response
 from redshard_router.api.openai.schemas import ChatBody, ChoicesBody, CompletionBody
-from redshard_router.api.responses import GenerationResponse
 from redshard_router.api.service import Service
 from redshard_router.api.types import GenerationRequest
 

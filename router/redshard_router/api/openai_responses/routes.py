@@ -4,12 +4,12 @@ from functools import partial
 
 from fastapi import FastAPI, Response
 
+from redshard_router.api.delivery import GenerationResponse
 from redshard_router.api.dialect import Dialect
 from redshard_router.api.openai.replies import error_response
 from redshard_router.api.openai_responses.echo import echo
 from redshard_router.api.openai_responses.replies import ResponseReply
 from redshard_router.api.openai_responses.schemas import ResponsesBody
-from redshard_router.api.responses import GenerationResponse
 from redshard_router.api.service import Service
 
 _RESPONSES = "/v1/responses"

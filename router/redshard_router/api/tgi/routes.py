@@ -5,11 +5,11 @@ from functools import partial
 
 from fastapi import FastAPI, Response
 
+from redshard_router.api.delivery import GenerationResponse
 from redshard_router.api.dialect import Dialect, Json
 from redshard_router.api.fields import MAX_STOPS
 from redshard_router.api.prompts import THREADS
 from redshard_router.api.requests import MAX_CHOICES, MAX_N
-from redshard_router.api.responses import GenerationResponse
 from redshard_router.api.service import Service
 from redshard_router.api.tgi.replies import TgiReply, error_response
 from redshard_router.api.tgi.schemas import GenerateBody, RootBody

@@ -1,7 +1,7 @@
 """Reasoning and tool calls in a model's reply, whatever the API dialect.
 
-For each model, `recognise` finds its `ReplyFormat`. For each request, a `Reply` says what may be
-written and `reply_grammar` enforces it. For each choice, a `ReplyParser` turns text into `Piece`s.
+For each model, `recognise` finds its `ReplyFormat`. For each request, `Terms` say what may be
+written and `reply_grammar` enforces them. For each choice, a `ReplyParser` makes the `Piece`s.
 """
 
 from redshard_router.text.replies.formats import (
@@ -12,17 +12,17 @@ from redshard_router.text.replies.formats import (
 )
 from redshard_router.text.replies.grammars import Unwritable, reply_grammar
 from redshard_router.text.replies.parser import ReplyParser, merged
-from redshard_router.text.replies.reply import Reply, without_reasoning
 from redshard_router.text.replies.stream import Piece
+from redshard_router.text.replies.terms import Terms, without_reasoning
 from redshard_router.text.replies.tools import Tool, describe_tools
 
 __all__ = [
     "REASONING_PARSERS",
     "TOOL_PARSERS",
     "Piece",
-    "Reply",
     "ReplyFormat",
     "ReplyParser",
+    "Terms",
     "Tool",
     "Unwritable",
     "describe_tools",

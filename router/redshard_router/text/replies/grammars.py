@@ -10,7 +10,7 @@ from redshard_router.text.replies.formats import (
     CallFormat,
 )
 from redshard_router.text.replies.lark import ANY_TEXT, Lark, including
-from redshard_router.text.replies.reply import Reply
+from redshard_router.text.replies.terms import Terms
 from redshard_router.text.replies.tools import Tool
 from redshard_router.text.replies.xml_calls import FUNCTION
 
@@ -22,67 +22,67 @@ class Unwritable(ValueError):
     """No grammar can hold these tools in the model's format."""
 
 
-def reply_grammar(reply: Reply) -> str | None:
+def reply_grammar(terms: Terms) -> str | None:
     """The llguidance grammar for the whole reply, or None if it is free.
 
     It is not compiled here: a schema that llguidance cannot enforce shows when it is validated.
     """
-    if reply.answer is None and not (reply.required or reply.strict):
+    if terms.answer is None and not (terms.required or terms.strict):
         return None
-    if reply.answer is not None and _is_only_answer(reply):
-        return reply.answer
-    lark, think = Lark(reply.form.tokens), reply.form.think
-    endings = [_calls(lark, reply)] if reply.tools else []
-    head = lark.spell(think.answer_head if think and reply.phase != "answer" else "")
-    if reply.answer is not None:
-        if reply.tools and not reply.form.knows_tools:
+    if terms.answer is not None and _is_only_answer(terms):
+        return terms.answer
+    lark, think = Lark(terms.form.tokens), terms.form.think
+    endings = [_calls(lark, terms)] if terms.tools else []
+    head = lark.spell(think.answer_head if think and terms.phase != "answer" else "")
+    if terms.answer is not None:
+        if terms.tools and not terms.form.knows_tools:
             raise Unwritable("this model marks no call, so one could not be told from an answer")
         endings.append(f"{head} @{_ANSWER}")
-    elif not reply.required:
-        endings.append(f"{head} {_free_text(lark, reply, then=endings[0])}")
-    source = lark.source(f"{_reasoning(lark, reply)} ({' | '.join(endings)})")
-    return source if reply.answer is None else including(source, _ANSWER, reply.answer)
+    elif not terms.required:
+        endings.append(f"{head} {_free_text(lark, terms, then=endings[0])}")
+    source = lark.source(f"{_reasoning(lark, terms)} ({' | '.join(endings)})")
+    return source if terms.answer is None else including(source, _ANSWER, terms.answer)
 
 
-def _is_only_answer(reply: Reply) -> bool:
+def _is_only_answer(terms: Terms) -> bool:
     """Harmony cannot turn to a call from inside an answer that a grammar holds."""
-    return reply.phase == "answer" and (not reply.tools or reply.form.calls is HARMONY)
+    return terms.phase == "answer" and (not terms.tools or terms.form.calls is HARMONY)
 
 
-def _reasoning(lark: Lark, reply: Reply) -> str:
-    think = reply.form.think
-    if think is None or reply.phase == "answer":
+def _reasoning(lark: Lark, terms: Terms) -> str:
+    think = terms.form.think
+    if think is None or terms.phase == "answer":
         return ""
     # The parser sees only text, so it would take a marker that is spelled out for the token.
-    ends = HARMONY_ENDS if reply.form.calls is HARMONY else [think.closer]
+    ends = HARMONY_ENDS if terms.form.calls is HARMONY else [think.closer]
     rest = lark.text(ANY_TEXT, without=ends, then=think.closer + think.gap)
-    return rest if reply.phase == "reasoning" else f"({lark.spell(think.opener)} {rest})?"
+    return rest if terms.phase == "reasoning" else f"({lark.spell(think.opener)} {rest})?"
 
 
-def _free_text(lark: Lark, reply: Reply, *, then: str) -> str:
+def _free_text(lark: Lark, terms: Terms, *, then: str) -> str:
     """Text in which the parser finds no call, and after it perhaps some calls."""
-    form = reply.form.calls
+    form = terms.form.calls
     if form is HARMONY:
         return lark.text(ANY_TEXT, without=HARMONY.markers, then="")
     pattern = _NO_OBJECT if form.bare else ANY_TEXT
     if not form.opener:
         return pattern
-    if form.opener not in reply.form.tokens:
+    if form.opener not in terms.form.tokens:
         raise Unwritable("this model's calls can be strict only when a call is required")
     openers = [form.opener, FUNCTION] if form is QWEN_XML else [form.opener]
     return f"{lark.text(pattern, without=openers, then='')} ({then})?"
 
 
-def _calls(lark: Lark, reply: Reply) -> str:
-    form, think = reply.form.calls, reply.form.think
-    call = lark.rule(" | ".join(_call(lark, form, tool) for tool in reply.tools.values()))
+def _calls(lark: Lark, terms: Terms) -> str:
+    form, think = terms.form.calls, terms.form.think
+    call = lark.rule(" | ".join(_call(lark, form, tool) for tool in terms.tools.values()))
     start = lark.spell(form.start)
-    if start and form.bare and reply.answer is None:
+    if start and form.bare and terms.answer is None:
         start = f"({start})?"
-    if think and form is HARMONY and reply.phase == "answer":
+    if think and form is HARMONY and terms.phase == "answer":
         start = lark.spell(think.closer + think.gap)  # The message that is open must end first.
     more = ""
-    if reply.parallel and form.between is not None:
+    if terms.parallel and form.between is not None:
         more = f"({lark.spell(form.between)} {call})*"
         if form.between.isspace():
             # Some models end every call with a line break, which must not oblige them to go on.

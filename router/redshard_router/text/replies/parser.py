@@ -5,9 +5,9 @@ from operator import attrgetter
 
 from redshard_router.text.replies.formats import HARMONY
 from redshard_router.text.replies.harmony import read_harmony
-from redshard_router.text.replies.reply import Reply
 from redshard_router.text.replies.stream import Piece, Stream, Surplus
 from redshard_router.text.replies.tagged import read_tagged
+from redshard_router.text.replies.terms import Terms
 
 
 class ReplyParser:
@@ -15,10 +15,10 @@ class ReplyParser:
 
     __slots__ = ("_reader", "_stream", "done")
 
-    def __init__(self, reply: Reply) -> None:
-        self._stream = Stream(parallel=reply.parallel)
-        read = read_harmony if reply.form.calls is HARMONY else read_tagged
-        self._reader = read(self._stream, reply)
+    def __init__(self, terms: Terms) -> None:
+        self._stream = Stream(parallel=terms.parallel)
+        read = read_harmony if terms.form.calls is HARMONY else read_tagged
+        self._reader = read(self._stream, terms)
         self.done = False
         """A second call began where one was allowed. The rest is ignored, and need not be made."""
 

@@ -2,22 +2,22 @@
 
 from redshard_router.text.replies.formats import QWEN_XML, ThinkFormat
 from redshard_router.text.replies.json_calls import read_named, read_objects
-from redshard_router.text.replies.reply import Phase, Reply
 from redshard_router.text.replies.stream import Malformed, Reader, Stream
+from redshard_router.text.replies.terms import Phase, Terms
 from redshard_router.text.replies.xml_calls import FUNCTION, read_function
 
 
-def read_tagged(stream: Stream, reply: Reply) -> Reader[None]:
-    calls, think = reply.form.calls, reply.form.think
-    if think and reply.phase != "answer":
-        yield from _read_reasoning(stream, think, reply.phase)
+def read_tagged(stream: Stream, terms: Terms) -> Reader[None]:
+    calls, think = terms.form.calls, terms.form.think
+    if think and terms.phase != "answer":
+        yield from _read_reasoning(stream, think, terms.phase)
 
-    openers = [calls.opener] if reply.tools and calls.opener else []
+    openers = [calls.opener] if terms.tools and calls.opener else []
     if openers and calls is QWEN_XML:
         openers.append(FUNCTION)  # These models sometimes leave out the outer tag.
     # An answer that follows a grammar is content to its end, whatever it spells.
-    free = reply.answer is None
-    at_start = [*openers, "{"] if reply.tools and calls.bare and free else openers
+    free = terms.answer is None
+    at_start = [*openers, "{"] if terms.tools and calls.bare and free else openers
     in_text = [gap + opener for opener in openers for gap in ("", "\n", "\n\n") if free]
 
     while True:
@@ -30,7 +30,7 @@ def read_tagged(stream: Stream, reply: Reply) -> Reader[None]:
                 return
         at_start = openers
         try:
-            yield from _read_calls(stream, reply)
+            yield from _read_calls(stream, terms)
         except Malformed:
             stream.spill()
 
@@ -47,18 +47,18 @@ def _read_reasoning(stream: Stream, think: ThinkFormat, phase: Phase) -> Reader[
     stream.drop()
 
 
-def _read_calls(stream: Stream, reply: Reply) -> Reader[None]:
+def _read_calls(stream: Stream, terms: Terms) -> Reader[None]:
     """What follows the opener shows which form the calls have, as models mix related ones."""
-    calls = reply.form.calls
+    calls = terms.form.calls
     ends = [marker for marker in (calls.opener, calls.closer) if marker]
     yield from stream.spaces()
     announced = bool((yield from stream.accept(calls.opener)))
     yield from stream.spaces()
     first = yield from stream.peek("{", "[", FUNCTION, *ends)
     if first in ("{", "["):
-        yield from read_objects(stream, ends, only=None if announced else reply.tools)
+        yield from read_objects(stream, ends, only=None if announced else terms.tools)
     elif first == FUNCTION:
-        yield from read_function(stream, reply.tools, announced=announced)
+        yield from read_function(stream, terms.tools, announced=announced)
     elif "[ARGS]" in calls.markers:
         yield from read_named(stream, ends)
     else:

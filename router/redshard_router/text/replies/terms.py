@@ -10,7 +10,7 @@ Phase = Literal["fresh", "reasoning", "answer"]
 """Whether the model may still begin to reason, is reasoning, or is past that."""
 
 
-class Reply:
+class Terms:
     """The grammar and the parser are both made from this, so that they agree.
 
     `prompt` is the rendered prompt, and `continued` the text of the final message if the model
