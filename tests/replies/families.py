@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 
-from redshard_router.text.replies import ReplyParser, Terms, Tool, recognise
+from redshard_router.text.replies import ReplyParser, Terms, Tool, phase_after, recognise
 
 # Holds what could be taken for the end of a string, a value, a call or a message.
 FILE = (
@@ -43,9 +43,10 @@ class Family:
     content: str = "On it."
     prompt: str = "assistant\n"
 
-    def reply(self, tools=TOOLS, *, added=None, prompt=None, **options):
+    def reply(self, tools=TOOLS, *, added=None, prompt=None, continued="", **options):
         form = recognise(self.template, added or {})
-        return Terms(form, self.prompt if prompt is None else prompt, tools, **options)
+        phase = phase_after(form, self.prompt if prompt is None else prompt, continued)
+        return Terms(form, phase, {tool.name: tool for tool in tools}, **options)
 
 
 _LIST = f'[{{"name": "write", "arguments": {_JSON}, "id": "abcdef123"}}, {{"name": "now"}}]'

@@ -9,6 +9,8 @@ import pytest
 from llguidance import LLMatcher
 from pydantic import BaseModel, ConfigDict, Field
 
+from redshard_router.text.grammar_process import translate
+from redshard_router.text.grammars import Constraint
 from redshard_router.text.replies import Tool, Unwritable, reply_grammar
 from tests.replies.families import FAMILIES, TOOLS, calls_of, parse, text_of
 from tests.replies.walks import vocabulary
@@ -221,4 +223,10 @@ def test_a_schema_may_spell_a_special_token(family):
 
 @each_family
 def test_a_free_reply_has_no_grammar(family):
-    assert reply_grammar(family.reply(TOOLS, parallel=False)) is None
+    assert family.reply(TOOLS, parallel=False).is_free
+
+
+@each_family
+def test_terms_give_the_same_grammar_after_the_trip_to_the_checker(family):
+    terms = family.reply(TYPED, added=vocabulary("special").added, required=True)
+    assert translate(*json.loads(Constraint("reply", terms, "f").as_job())) == reply_grammar(terms)

@@ -4,7 +4,9 @@ import pytest
 from llguidance import LLMatcher
 
 from redshard_router.text.grammars import Constraint, GrammarChecker, GrammarRefusal
+from redshard_router.text.replies import Tool
 from redshard_router.text.vocabulary import grammar_vocabulary
+from tests.replies.families import FAMILIES
 from tests.text.checkpoints import SMOLLM, hub_tokenizer
 
 SIZE, EOS = 49152, [2]
@@ -71,13 +73,26 @@ def test_what_would_not_be_enforced_is_refused(compiled, kind, source, cause):
         compiled(kind, source)
 
 
+def many_references(count):
+    """In XML, the grammar of each parameter holds the whole schema."""
+    listed = {f"p{at}": {"$ref": "#/$defs/a"} for at in range(count)}
+    tool = Tool("f", {"properties": listed, "$defs": {"a": {"type": "integer"}}})
+    return FAMILIES["xml"].reply([tool], required=True)
+
+
+def test_a_small_tool_whose_grammar_is_huge_is_refused(compiled):
+    with pytest.raises(GrammarRefusal, match="over 1048576 characters"):
+        compiled("reply", many_references(200))
+
+
 @pytest.mark.parametrize(
     ("kind", "source"),
     [
         ("grammar", "start: a0\n" + "".join(f'a{i}: a{i + 1} "a"\n' for i in range(10_000))),
         ("regex", "a?" * 50_000),
+        ("reply", many_references(20_000)),
     ],
-    ids=["overflows the stack", "takes too long"],
+    ids=["overflows the stack", "takes too long", "takes too long to write"],
 )
 def test_a_grammar_that_ends_the_checker_fails_alone(compiled, accepts, kind, source):
     with pytest.raises(GrammarRefusal, match="too deeply, or too large"):

@@ -7,7 +7,14 @@ from redshard_router.api.types import ApiError, Chat
 from redshard_router.settings import Settings
 from redshard_router.text.chat_template import ChatTemplate, TemplateRefusal, load_chat_template
 from redshard_router.text.conversations import Message, with_calls_as_text, with_instructions
-from redshard_router.text.replies import Terms, Tool, describe_tools, recognise, without_reasoning
+from redshard_router.text.replies import (
+    Terms,
+    Tool,
+    describe_tools,
+    phase_after,
+    recognise,
+    without_reasoning,
+)
 from redshard_router.text.tokenizer import Tokenizer
 
 _NO_EFFORT = (False, "none")
@@ -57,17 +64,17 @@ class ChatRenderer:
     def terms(self, chat: Chat, prompt: str, answer: str | None) -> Terms:
         """`prompt` is the rendered chat, and `answer` a grammar for the content."""
         continued = chat.messages[-1]["content"] if chat.ending == "open" else ""
+        phase = phase_after(self.form, prompt, continued)
         if (tools := chat.tools) is None:
-            return Terms(self.form, prompt, answer=answer, continued=continued)
+            return Terms(self.form, phase, answer=answer)
         return Terms(
             self.form,
-            prompt,
-            tools.allowed,
+            phase,
+            {tool.name: tool for tool in tools.allowed},
             required=tools.required,
             # A template that writes one call a turn could not be sent a second one back.
             parallel=tools.parallel and self.form.calls.between is not None,
-            answer=answer,
-            continued=continued,
+            answer=None if tools.required else answer,
         )
 
     def _with_template_ids(self, message: Message) -> Message:

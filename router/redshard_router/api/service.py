@@ -23,7 +23,7 @@ from redshard_router.messages import Adapter, Ready, Request
 from redshard_router.settings import Settings
 from redshard_router.text.defaults import GenerationDefaults
 from redshard_router.text.grammars import Constraint, GrammarChecker
-from redshard_router.text.replies import ReplyParser, Terms, Unwritable, reply_grammar
+from redshard_router.text.replies import ReplyParser, Terms
 from redshard_router.text.tokenizer import Tokenizer
 
 # TGI takes any name. Its users write "tgi", and huggingface_hub sends "dummy" to a URL.
@@ -111,18 +111,11 @@ class Service:
         terms = None
         if (chat := asked.chat) and self.chats.is_parsed(chat):
             terms = self.chats.terms(chat, text, grammar)
-            grammar = await self._whole_grammar(asked, terms)
+            if not terms.is_free:
+                grammar = await self._compile(
+                    asked, Constraint("reply", terms, asked.grammar_field)
+                )
         return self._requests.build(asked, prompts, grammar, adapter), terms
-
-    async def _whole_grammar(self, asked: GenerationRequest, terms: Terms) -> str | None:
-        if not (terms.required or terms.strict or terms.answer):
-            return None
-        field = asked.grammar_field
-        try:
-            grammar = await asyncio.to_thread(reply_grammar, terms)
-        except (Unwritable, RecursionError) as error:
-            raise ApiError(400, f"it cannot be enforced: {error}", field) from error
-        return await self._compile(asked, Constraint("llguidance", grammar, field))
 
     async def _compile(self, asked: GenerationRequest, constraint: Constraint) -> str:
         self._requests.check_constrained(asked, constraint.field)

@@ -10,8 +10,10 @@ from pathlib import Path
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
 from llguidance.gbnf_to_lark import gbnf_to_lark
+from msgspec import convert
 
-from redshard_router.text.grammars import ConstraintKind, GrammarRefusal
+from redshard_router.text.grammars import ConstraintKind, GrammarRefusal, bounded
+from redshard_router.text.replies import Terms, reply_grammar
 from redshard_router.text.replies.lark import unforced
 from redshard_router.text.vocabulary import grammar_vocabulary
 
@@ -27,7 +29,9 @@ _RULE_TEMPERATURE = re.compile(r"^[ \t]*[\w-]+\[[^]\n]*\btemperature\s*=", re.MU
 
 
 def translate(kind: ConstraintKind, source: str, whitespace: str | None) -> str:
-    return source if kind == "llguidance" else unforced(_grammar(kind, source, whitespace))
+    if kind == "reply":
+        return bounded(reply_grammar(convert(json.loads(source), Terms)))
+    return unforced(_grammar(kind, source, whitespace))
 
 
 def _grammar(kind: ConstraintKind, source: str, whitespace: str | None) -> str:
@@ -38,7 +42,7 @@ def _grammar(kind: ConstraintKind, source: str, whitespace: str | None) -> str:
             defaults={"whitespace_pattern": gaps, "whitespace_flexible": False},
             overrides={"lenient": False, "coerce_one_of": False},
         )
-    if kind != "grammar":
+    if kind in ("regex", "choice"):
         return grammar_from(kind, source)
     if _RULE_TEMPERATURE.search(source):
         raise GrammarRefusal("a rule cannot set its own temperature")
@@ -68,7 +72,7 @@ def answer_jobs() -> None:
             grammar, fault = translate(*json.loads(line)), None
             check(grammar, vocabulary)
         except Exception as error:  # The GBNF parser raises nothing narrower.
-            grammar, fault = "", str(error).strip()[:_FAULT_CHARACTERS]
+            grammar, fault = "", str(error).strip()[:_FAULT_CHARACTERS] or repr(error)
         signal.alarm(0)
         print(json.dumps([grammar, fault]), flush=True)
 

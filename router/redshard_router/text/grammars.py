@@ -9,19 +9,19 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, to_builtins
 
 MAX_SOURCE_CHARACTERS = 1 << 20
 COMPILE_SECONDS = 5
 
-ConstraintKind = Literal["json", "regex", "choice", "grammar", "llguidance"]
+ConstraintKind = Literal["json", "regex", "choice", "grammar", "reply"]
 
 
 class Constraint(Struct, frozen=True):
     kind: ConstraintKind
     source: Any
-    """A JSON schema or its text, a regex, a list of strings, a grammar in Lark or GBNF, or one of
-    our own making that only needs checking."""
+    """A JSON schema or its text, a regex, a list of strings, a grammar in Lark or GBNF, or the
+    `Terms` of a whole reply."""
     field: str
     """The client's name for it, for error messages."""
     whitespace: str | None = None
@@ -29,24 +29,30 @@ class Constraint(Struct, frozen=True):
 
     def as_job(self) -> str:
         """One line for a `GrammarChecker`, equal for equal constraints."""
+        source = self.source
         try:
-            source = self.source if isinstance(self.source, str) else json.dumps(self.source)
+            if not isinstance(source, str):
+                source = json.dumps(source, default=to_builtins)
         except RecursionError as error:
             raise GrammarRefusal("it is nested too deeply") from error
-        if len(source) > MAX_SOURCE_CHARACTERS:
-            raise GrammarRefusal(f"it is over {MAX_SOURCE_CHARACTERS} characters")
-        return json.dumps([self.kind, source, self.whitespace])
+        return json.dumps([self.kind, bounded(source), self.whitespace])
 
 
 class GrammarRefusal(Exception):
     """The constraint cannot be enforced."""
 
 
+def bounded(source: str) -> str:
+    if len(source) > MAX_SOURCE_CHARACTERS:
+        raise GrammarRefusal(f"it is over {MAX_SOURCE_CHARACTERS} characters")
+    return source
+
+
 class GrammarChecker(threading.local):
     """Compiles in a child process: one for each calling thread, started on first use.
 
-    Some grammars overflow llguidance's stack, and others keep it busy for minutes. A thread
-    could survive neither, and the engine must never meet them.
+    Some grammars overflow llguidance's stack, and others take minutes or gigabytes to write out
+    or to compile. A thread could survive none of that, and the engine must never meet them.
     """
 
     def __init__(

@@ -13,7 +13,7 @@ from redshard_router.text.replies.formats import (
 from redshard_router.text.replies.grammars import Unwritable, reply_grammar
 from redshard_router.text.replies.parser import ReplyParser, merged
 from redshard_router.text.replies.stream import Piece
-from redshard_router.text.replies.terms import Terms, without_reasoning
+from redshard_router.text.replies.terms import Terms, phase_after, without_reasoning
 from redshard_router.text.replies.tools import Tool, describe_tools
 
 __all__ = [
@@ -27,6 +27,7 @@ __all__ = [
     "Unwritable",
     "describe_tools",
     "merged",
+    "phase_after",
     "recognise",
     "reply_grammar",
     "without_reasoning",

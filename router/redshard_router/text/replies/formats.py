@@ -165,7 +165,7 @@ class ReplyFormat:
     @property
     def knows_tools(self) -> bool:
         """If not, `describe_tools` can introduce them."""
-        return self.calls is not PLAIN
+        return self.calls != PLAIN
 
     def stop_tokens(self, eos: Iterable[int]) -> frozenset[int]:
         """The checkpoint's EOS tokens, corrected: no marker ends a reply, and a call's end does."""
@@ -191,7 +191,7 @@ def recognise(
     """
     calls = _find(template, _CALL_FORMATS, TOOL_PARSERS, tool_parser) or PLAIN
     think = _find(template, _THINK_FORMATS, REASONING_PARSERS, reasoning_parser)
-    if calls is HARMONY or think is HARMONY_THINK:
+    if calls == HARMONY or think == HARMONY_THINK:
         calls, think = HARMONY, HARMONY_THINK
     markers = calls.markers + (think.markers if think else ())
     tokens = {marker: added_tokens[marker] for marker in markers if marker in added_tokens}

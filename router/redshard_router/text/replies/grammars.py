@@ -22,13 +22,11 @@ class Unwritable(ValueError):
     """No grammar can hold these tools in the model's format."""
 
 
-def reply_grammar(terms: Terms) -> str | None:
-    """The llguidance grammar for the whole reply, or None if it is free.
+def reply_grammar(terms: Terms) -> str:
+    """The llguidance grammar for the whole of a reply that is not free.
 
     It is not compiled here: a schema that llguidance cannot enforce shows when it is validated.
     """
-    if terms.answer is None and not (terms.required or terms.strict):
-        return None
     if terms.answer is not None and _is_only_answer(terms):
         return terms.answer
     lark, think = Lark(terms.form.tokens), terms.form.think
@@ -46,7 +44,7 @@ def reply_grammar(terms: Terms) -> str | None:
 
 def _is_only_answer(terms: Terms) -> bool:
     """Harmony cannot turn to a call from inside an answer that a grammar holds."""
-    return terms.phase == "answer" and (not terms.tools or terms.form.calls is HARMONY)
+    return terms.phase == "answer" and (not terms.tools or terms.form.calls == HARMONY)
 
 
 def _reasoning(lark: Lark, terms: Terms) -> str:
@@ -54,7 +52,7 @@ def _reasoning(lark: Lark, terms: Terms) -> str:
     if think is None or terms.phase == "answer":
         return ""
     # The parser sees only text, so it would take a marker that is spelled out for the token.
-    ends = HARMONY_ENDS if terms.form.calls is HARMONY else [think.closer]
+    ends = HARMONY_ENDS if terms.form.calls == HARMONY else [think.closer]
     rest = lark.text(ANY_TEXT, without=ends, then=think.closer + think.gap)
     return rest if terms.phase == "reasoning" else f"({lark.spell(think.opener)} {rest})?"
 
@@ -62,14 +60,14 @@ def _reasoning(lark: Lark, terms: Terms) -> str:
 def _free_text(lark: Lark, terms: Terms, *, then: str) -> str:
     """Text in which the parser finds no call, and after it perhaps some calls."""
     form = terms.form.calls
-    if form is HARMONY:
+    if form == HARMONY:
         return lark.text(ANY_TEXT, without=HARMONY.markers, then="")
     pattern = _NO_OBJECT if form.bare else ANY_TEXT
     if not form.opener:
         return pattern
     if form.opener not in terms.form.tokens:
         raise Unwritable("this model's calls can be strict only when a call is required")
-    openers = [form.opener, FUNCTION] if form is QWEN_XML else [form.opener]
+    openers = [form.opener, FUNCTION] if form == QWEN_XML else [form.opener]
     return f"{lark.text(pattern, without=openers, then='')} ({then})?"
 
 
@@ -79,7 +77,7 @@ def _calls(lark: Lark, terms: Terms) -> str:
     start = lark.spell(form.start)
     if start and form.bare and terms.answer is None:
         start = f"({start})?"
-    if think and form is HARMONY and terms.phase == "answer":
+    if think and form == HARMONY and terms.phase == "answer":
         start = lark.spell(think.closer + think.gap)  # The message that is open must end first.
     more = ""
     if terms.parallel and form.between is not None:
@@ -92,9 +90,9 @@ def _calls(lark: Lark, terms: Terms) -> str:
 
 def _call(lark: Lark, form: CallFormat, tool: Tool) -> str:
     spellable = BARE_NAME.fullmatch(tool.name)
-    if form is QWEN_XML and not (spellable and xml_grammar.fits_xml(tool)):
+    if form == QWEN_XML and not (spellable and xml_grammar.fits_xml(tool)):
         form = HERMES  # The same tags around JSON, which can say anything.
     if not tool.name or ("NAME" in form.head and not spellable):
         raise Unwritable(f"this model cannot call a tool named {tool.name!r}")
-    arguments = xml_grammar.parameters(lark, tool) if form is QWEN_XML else lark.json(tool.schema())
+    arguments = xml_grammar.parameters(lark, tool) if form == QWEN_XML else lark.json(tool.schema())
     return lark.rule(f"{lark.spell(form.head, tool.name)} {arguments} {lark.spell(form.tail)}")

@@ -17,7 +17,7 @@ class ReplyParser:
 
     def __init__(self, terms: Terms) -> None:
         self._stream = Stream(parallel=terms.parallel)
-        read = read_harmony if terms.form.calls is HARMONY else read_tagged
+        read = read_harmony if terms.form.calls == HARMONY else read_tagged
         self._reader = read(self._stream, terms)
         self.done = False
         """A second call began where one was allowed. The rest is ignored, and need not be made."""

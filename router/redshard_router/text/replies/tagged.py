@@ -13,7 +13,7 @@ def read_tagged(stream: Stream, terms: Terms) -> Reader[None]:
         yield from _read_reasoning(stream, think, terms.phase)
 
     openers = [calls.opener] if terms.tools and calls.opener else []
-    if openers and calls is QWEN_XML:
+    if openers and calls == QWEN_XML:
         openers.append(FUNCTION)  # These models sometimes leave out the outer tag.
     # An answer that follows a grammar is content to its end, whatever it spells.
     free = terms.answer is None

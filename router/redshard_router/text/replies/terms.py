@@ -1,7 +1,9 @@
 """What one request lets the model write, and where its prompt leaves off."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Literal
+
+from msgspec import Struct
 
 from redshard_router.text.replies.formats import HARMONY, HARMONY_ENDS, ReplyFormat
 from redshard_router.text.replies.tools import Tool
@@ -10,53 +12,43 @@ Phase = Literal["fresh", "reasoning", "answer"]
 """Whether the model may still begin to reason, is reasoning, or is past that."""
 
 
-class Terms:
-    """The grammar and the parser are both made from this, so that they agree.
+class Terms(Struct, frozen=True):
+    """The grammar and the parser are both made from these, so that they agree.
 
-    `prompt` is the rendered prompt, and `continued` the text of the final message if the model
-    is to continue it. `answer` is an llguidance grammar for the content.
-
-    | tool_choice | arguments                                   |
-    |-------------|---------------------------------------------|
-    | none        | no tools                                    |
-    | auto        | tools                                       |
-    | required    | tools, required=True                        |
-    | named       | that tool, required=True, parallel=False    |
+    They are plain data, since the grammar is made in another process.
     """
 
-    def __init__(
-        self,
-        form: ReplyFormat,
-        prompt: str,
-        tools: Sequence[Tool] = (),
-        *,
-        required: bool = False,
-        parallel: bool = True,
-        answer: str | None = None,
-        continued: str = "",
-    ) -> None:
-        self.form = form
-        self.tools = {tool.name: tool for tool in tools}
-        self.required = required and bool(tools)
-        self.strict = any(tool.strict for tool in tools)
-        self.parallel = parallel
-        self.answer = None if self.required else answer
-        self.phase = _phase(form, prompt, continued)
+    form: ReplyFormat
+    phase: Phase
+    tools: Mapping[str, Tool] = {}
+    """Those that may be called, by name."""
+    required: bool = False
+    """One of them must be."""
+    parallel: bool = True
+    answer: str | None = None
+    """An llguidance grammar for the content. A reply that must be a call has none."""
+
+    @property
+    def is_free(self) -> bool:
+        """No grammar holds the reply."""
+        return not (self.answer or self.required or any(t.strict for t in self.tools.values()))
 
 
 def without_reasoning(form: ReplyFormat, prompt: str) -> str:
     """The prompt of a new turn, with the reasoning that it would lead to already over."""
     if (think := form.think) is None:
         return prompt
-    if form.calls is HARMONY:
+    if form.calls == HARMONY:
         prompt += think.opener
-    return prompt + think.closer + think.gap if _phase(form, prompt, "") == "reasoning" else prompt
+    is_open = phase_after(form, prompt) == "reasoning"
+    return prompt + think.closer + think.gap if is_open else prompt
 
 
-def _phase(form: ReplyFormat, prompt: str, continued: str) -> Phase:
+def phase_after(form: ReplyFormat, prompt: str, continued: str = "") -> Phase:
+    """`continued` is the text of the final message, if the model is to continue it."""
     if form.think is None:
         return "answer"
-    if form.calls is HARMONY:
+    if form.calls == HARMONY:
         header, begun, body = prompt.rpartition("<|start|>")[2].partition("<|message|>")
         if not begun or body.endswith(HARMONY_ENDS):
             return "fresh"
