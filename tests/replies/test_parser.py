@@ -193,6 +193,16 @@ def test_xml_values_take_the_type_in_the_schema(schema, text, value):
     assert calls_of(parse_answer("xml", call, tools=[tool])) == [("f", {"x": value})]
 
 
+def test_a_schema_too_large_to_read_between_tokens_gives_no_type():
+    def value(choices):
+        listed = {"x": {"anyOf": [{"$ref": "#/$defs/a"}] * 30}}
+        tool = Tool("f", {"properties": listed, "$defs": {"a": {"enum": ["1"] * choices}}})
+        call = "<tool_call><function=f><parameter=x>1</parameter></function>"
+        return calls_of(parse_answer("xml", call, tools=[tool]))[0][1]["x"]
+
+    assert (value(100), value(1000)) == ("1", 1)
+
+
 def test_empty_or_unfinished_reasoning():
     assert parse_answer("hermes", "<think>\n\n</think>\n\n  Hi") == [("content", "  Hi")]
     assert parse_answer("hermes", "\n<think>So </thi") == [("reasoning", "So </thi")]

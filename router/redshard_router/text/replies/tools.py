@@ -16,6 +16,8 @@ _RULES = frozenset(
 _SHAPES = _RULES | {"type", "enum", "const", "minLength", "maxLength"}
 _TYPE_NAMES = {str: "string", bool: "boolean", dict: "object", list: "array", type(None): "null"}
 _MAX_BRANCHES = 64
+_MAX_ENTRIES = 8192
+"""Bounds the keys, items and letters that are read for one parameter, between two tokens."""
 
 
 @dataclass(frozen=True)
@@ -45,13 +47,21 @@ class Tool:
         )
 
     def branches(self, key: str) -> list[Schema]:
-        """The alternatives for one parameter, with local references and unions unfolded."""
+        """The alternatives for one parameter, with local references and unions unfolded.
+
+        Where there are too many to read, the one alternative is a schema that says nothing.
+        """
         pending = [_follow(self.parameters, ["properties", key])]
         found: list[Schema] = []
+        entries = 0
         for _ in range(_MAX_BRANCHES):
             schema = pending.pop()
             schema = schema if isinstance(schema, dict) else {}
-            match [(word, schema[word]) for word in _SHAPES.intersection(schema)]:
+            shapes = [(word, schema[word]) for word in _SHAPES if word in schema]
+            entries += len(schema) + sum(len(v) for _, v in shapes if isinstance(v, list | str))
+            if entries > _MAX_ENTRIES:
+                break
+            match shapes:
                 case [("$ref", str(target))] if target.startswith("#/"):
                     pending.append(_follow(self.parameters, target.split("/")[1:]))
                 case [("anyOf", [_, *_] as options) | ("allOf", [_] as options)]:
@@ -69,7 +79,7 @@ def types_of(branches: Sequence[Schema]) -> set[str]:
     for schema in branches:
         stated = schema.get("type", [])
         names = stated if isinstance(stated, list) else [stated]
-        allowed = {"number" if name == "integer" else str(name) for name in names}
+        allowed = {"number" if name == "integer" else name for name in names if type(name) is str}
         if (choices := choices_of(schema)) is not None:
             chosen = {_TYPE_NAMES.get(type(choice), "number") for choice in choices}
             allowed = allowed & chosen if allowed else chosen
