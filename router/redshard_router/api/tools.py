@@ -21,12 +21,15 @@ ToolMode = Literal["none", "auto", "required"]
 
 def choose_tools(
     tools: Sequence[Tool],
-    mode: ToolMode,
+    mode: ToolMode | None,
     *,
     only: Collection[str] | None = None,
-    parallel: bool = True,
+    parallel: bool | None = None,
 ) -> ToolUse | None:
-    """`only` narrows what may be called. The prompt lists all, so its prefix stays cached."""
+    """`only` narrows what may be called. The prompt lists all, so its prefix stays cached.
+
+    A silent request lets the model choose, and make several calls.
+    """
     counts = Counter(tool.name for tool in tools)
     if len(tools) > MAX_TOOLS:
         raise ApiError(400, f"a request has at most {MAX_TOOLS} tools", "tools")
@@ -39,7 +42,12 @@ def choose_tools(
         raise ApiError(400, "it requires a call, but there is no tool to call", "tool_choice")
     if mode == "none" or not allowed:
         return None
-    return ToolUse(tools, allowed, required=mode == "required", parallel=parallel)
+    return ToolUse(tools, allowed, required=mode == "required", parallel=parallel is not False)
+
+
+def require_tool(tools: Sequence[Tool], name: str) -> ToolUse | None:
+    """Naming a tool asks for exactly one call."""
+    return choose_tools(tools, "required", only=[name], parallel=False)
 
 
 def past_call(call_id: str, name: str, arguments: str | dict[str, Any]) -> Message:

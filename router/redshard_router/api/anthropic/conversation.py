@@ -16,20 +16,22 @@ from redshard_router.api.fields import (
     Turns,
     Variant,
 )
-from redshard_router.api.tools import ToolList, ToolMode, ToolName, choose_tools, past_call
+from redshard_router.api.tools import (
+    ToolList,
+    ToolMode,
+    ToolName,
+    choose_tools,
+    past_call,
+    require_tool,
+)
 from redshard_router.api.types import ApiError, Chat, ToolUse
+from redshard_router.text.chat_template import Ending
 from redshard_router.text.conversations import Message, paragraphs
 from redshard_router.text.replies import Tool
 
 # Claude Code opens its system prompt with this note for Anthropic's accounts. It is not for the
 # model, and it varies, which would keep all that follows out of the prefix cache.
 _BILLING_NOTE = "x-anthropic-billing-header:"
-_MODES: dict[str, ToolMode] = {
-    "auto": "auto",
-    "none": "none",
-    "any": "required",
-    "tool": "required",
-}
 _ROLE_OF = {
     "thinking": "assistant",
     "tool_use": "assistant",
@@ -189,9 +191,7 @@ class Conversation(TemplateFields):
         if not messages:
             raise ApiError(400, "they are all empty", "messages")
         # A last turn of the assistant's is the start of the reply.
-        ending: Literal["open", "new turn"] = (
-            "open" if messages[-1]["role"] == "assistant" else "new turn"
-        )
+        ending: Ending = "open" if messages[-1]["role"] == "assistant" else "new turn"
         return Chat(
             messages, ending, self.variables(), tools=self._tool_use(), effort=self._effort()
         )
@@ -203,11 +203,11 @@ class Conversation(TemplateFields):
 
     def _tool_use(self) -> ToolUse | None:
         choice = self.tool_choice or ToolChoice(type="auto")
-        only = [choice.name] if choice.type == "tool" else None
-        parallel = not (only or choice.disable_parallel_tool_use)
-        return choose_tools(
-            self._loaded(choice.name), _MODES[choice.type], only=only, parallel=parallel
-        )
+        tools = self._loaded(choice.name)
+        if choice.type == "tool":
+            return require_tool(tools, choice.name)
+        mode: ToolMode = "required" if choice.type == "any" else choice.type
+        return choose_tools(tools, mode, parallel=not choice.disable_parallel_tool_use)
 
     def _loaded(self, chosen: str) -> list[Tool]:
         """A deferred tool is left out until the conversation refers to it."""

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import AliasChoices, Field
 
 from redshard_router.api.fields import Effort, Items, Schema, TemplateFields, Turns
-from redshard_router.api.tools import ToolList, ToolName, choose_tools, past_call
+from redshard_router.api.tools import ToolList, ToolName, choose_tools, past_call, require_tool
 from redshard_router.api.types import ApiError, Chat, ToolUse
 from redshard_router.text.chat_template import Ending
 from redshard_router.text.conversations import Message
@@ -106,18 +106,16 @@ class Conversation(TemplateFields):
 
     def _tool_use(self) -> ToolUse | None:
         tools = [tool.function.translate() for tool in self.tools or ()]
-        choice, parallel = self.tool_choice or "auto", self.parallel_tool_calls is not False
-        match choice:
-            case "none" | "auto" | "required":
-                return choose_tools(tools, choice, parallel=parallel)
-            case str():
-                choice = ToolChoice(function=FunctionDefinition(name=choice))
-        if allowed := choice.allowed_tools:
-            names = [tool.function.name for tool in allowed.tools]
-            return choose_tools(tools, allowed.mode, only=names, parallel=parallel)
-        if choice.function is None:
-            raise ApiError(400, "it needs function or allowed_tools", "tool_choice")
-        return choose_tools(tools, "required", only=[choice.function.name], parallel=False)
+        parallel = self.parallel_tool_calls
+        match self.tool_choice:
+            case None | "none" | "auto" | "required" as mode:
+                return choose_tools(tools, mode, parallel=parallel)
+            case ToolChoice(allowed_tools=AllowedTools() as allowed):
+                names = [tool.function.name for tool in allowed.tools]
+                return choose_tools(tools, allowed.mode, only=names, parallel=parallel)
+            case str(name) | ToolChoice(function=FunctionDefinition(name=name)):
+                return require_tool(tools, name)
+        raise ApiError(400, "it needs function or allowed_tools", "tool_choice")
 
     def _ending(self) -> Ending:
         if not self.continue_final_message:

@@ -13,9 +13,10 @@ from redshard_router.api.openai_responses.tools import (
     Function,
     ToolChoice,
     ToolDefinition,
+    full_name,
     functions_of,
 )
-from redshard_router.api.tools import ToolList, ToolMode, choose_tools
+from redshard_router.api.tools import ToolList, ToolMode, choose_tools, require_tool
 from redshard_router.api.types import ApiError, Chat, GenerationRequest, ToolUse
 from redshard_router.api.unsupported import ONE_PLAIN_CHOICE, Neutral, refuse_unsupported
 from redshard_router.text.conversations import Message
@@ -70,9 +71,8 @@ class ResponsesBody(GenerationBody, fields.TemplateFields):
         )
         asked = self._translate([chat])
         # It is an upper bound, so it is cut to fit the context.
-        return replace(
-            asked, default_max_tokens=self.max_output_tokens, field_names={"messages": "input"}
-        )
+        names = {**asked.field_names, "messages": "input"}
+        return replace(asked, default_max_tokens=self.max_output_tokens, field_names=names)
 
     def _messages(self) -> list[Message]:
         given = self.input
@@ -86,11 +86,13 @@ class ResponsesBody(GenerationBody, fields.TemplateFields):
 
     def _tool_use(self) -> ToolUse | None:
         tools = [function.tool for function in self.functions]
-        choice, parallel = self.tool_choice or "auto", self.parallel_tool_calls is not False
-        if isinstance(choice, str):
+        choice, parallel = self.tool_choice, self.parallel_tool_calls
+        if not isinstance(choice, ToolChoice):
             return choose_tools(tools, choice, parallel=parallel)
-        parallel = parallel and choice.type == "allowed_tools"
-        return choose_tools(tools, choice.mode, only=choice.names(), parallel=parallel)
+        if choice.type != "allowed_tools":
+            return require_tool(tools, full_name(choice.namespace, choice.name))
+        names = [full_name(tool.namespace, tool.name) for tool in choice.tools or ()]
+        return choose_tools(tools, choice.mode, only=names, parallel=parallel)
 
     def _formats(self) -> dict[str, fields.OutputFormat | None]:
         return super()._formats() | {"text.format": self.text.format if self.text else None}

@@ -75,12 +75,6 @@ class ToolChoice(Variant):
     mode: Literal["auto", "required"] = "required"
     tools: ToolList[ToolReference] | None = None
 
-    def names(self) -> list[str]:
-        chosen: list[ToolReference | ToolChoice] = (
-            [*(self.tools or ())] if self.type == "allowed_tools" else [self]
-        )
-        return [full_name(each.namespace, each.name) for each in chosen]
-
 
 def functions_of(
     definitions: Iterable[ToolDefinition], group: ToolDefinition | None = None
