@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from redshard_router.api.chats import ChatRenderer
+from redshard_router.api.requests import check_ids
 from redshard_router.api.types import ApiError, Chat, GenerationRequest, Prompt, Text, Truncation
 from redshard_router.messages import Ready
 from redshard_router.text.tokenizer import Tokenizer
@@ -59,8 +60,7 @@ class PromptBuilder:
             text = _cut(prompt.text, truncation, 2 * self._tokenizer.longest_token)
             prompt = self._tokenizer.encode(text, add_special_tokens=prompt.add_special_tokens)
         ids = _cut(prompt, truncation, 1)
-        if ids and max(ids) >= (size := self._limits.vocab_size):
-            raise ApiError(400, f"the model's token ids go from 0 to {size - 1}", field)
+        check_ids(ids, self._limits, field)
         return ids
 
     def check_text(self, text: str, field: str, *, any_length: bool = False) -> None:

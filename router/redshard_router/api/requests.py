@@ -31,11 +31,8 @@ class RequestBuilder:
         """Make the refusals that need no work on the prompts."""
         if (choices := asked.n * len(asked.prompts)) > MAX_CHOICES:
             raise ApiError(400, f"a request has at most {MAX_CHOICES} choices, not {choices}", "n")
-        size = self._limits.vocab_size
-        named = {"logit_bias": asked.logit_bias, "stop_token_ids": asked.stop_token_ids}
-        for field, ids in named.items():
-            if ids and max(ids) >= size:
-                raise ApiError(400, f"the model's token ids go from 0 to {size - 1}", field)
+        check_ids(asked.logit_bias, self._limits, "logit_bias")
+        check_ids(asked.stop_token_ids, self._limits, "stop_token_ids")
 
     def check_constrained(self, asked: GenerationRequest, cause: str) -> None:
         """Make the refusals that follow from a grammar. `cause` is the field that asks for it."""
@@ -103,6 +100,11 @@ class RequestBuilder:
             seed=_given(asked.seed, random.getrandbits(64)),
             logit_bias=asked.logit_bias,
         )
+
+
+def check_ids(ids: Iterable[int], limits: Ready, field: str) -> None:
+    if max(ids, default=0) >= limits.vocab_size:
+        raise ApiError(400, f"the model's token ids go from 0 to {limits.vocab_size - 1}", field)
 
 
 def _given(value: Value | None, default: Value) -> Value:

@@ -14,9 +14,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from redshard_router.settings import StartupError
-from redshard_router.text.conversations import (
-    Message,
-)
+from redshard_router.text.conversations import Message
 from redshard_router.text.files import read_text
 from redshard_router.text.habits import Habits
 from redshard_router.text.tokenizer import Tokenizer
