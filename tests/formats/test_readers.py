@@ -10,7 +10,7 @@ from redshard_server.models.formats import stack
 from redshard_server.models.place import Place, Span
 from tests.formats import writers
 from tests.formats.common import assert_read_exactly, declare, loaded, matrix, weights_of
-from tests.formats.writers import awq, compressed, fp8, gptq, plain_fp8, small_model
+from tests.formats.writers import awq, compressed, fp8, gptq, plain_fp8, quark, small_model
 from tests.models.test_loading import edit_config, edit_weights, refusal, serves
 
 W4 = {"num_bits": 4, "strategy": "group", "group_size": 64}
@@ -26,6 +26,14 @@ WRITERS = {
     "gptq-8-act-order": partial(gptq, bits=8, desc_act=True, sym=False),
     "gptq-mixed": partial(gptq, dynamic={r"+:.*\.v_proj": {"bits": 8, "group_size": 64}}),
     "awq": awq,
+    "awq-by-quark": partial(
+        quark, dtype="int4", qscheme="per_group", pack_method="order", as_awq=True
+    ),
+    "quark-int4": partial(quark, dtype="int4", qscheme="per_group"),
+    "quark-uint4": partial(quark, dtype="uint4", qscheme="per_group", pack_method="order"),
+    "quark-int8-rows": partial(quark, dtype="int8", qscheme="per_channel"),
+    "quark-fp8": partial(quark, dtype="fp8_e4m3", qscheme="per_tensor"),
+    "quark-mxfp4": partial(quark, dtype="fp4", qscheme="per_group"),
     "fp8-tensor": plain_fp8,
     "fp8-rows": partial(plain_fp8, rows=True),
     "fp8-blocks": partial(fp8, block=(64, 128)),

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.formats.writers import gptq, small_model
+from tests.formats.writers import gptq, quark_config, small_model
 from tests.models.test_loading import edit_config, edit_weights, refusal
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True}
@@ -32,6 +32,14 @@ def folder(tmp_path):
         (GPTQ | {"group_size": 64}, "scales has shape [4, 128], but config.json implies [2, 128]"),
         (GPTQ | {"checkpoint_format": "marlin"}, "GPTQ in the marlin layout"),
         (GPTQ | {"checkpoint_format": "gptq_v2"}, "qzeros contradicts"),
+        (GPTQ | {"rotation": "hadamard"}, "a rotation of activations"),
+        ({"bits": 4, "group_size": 64}, "names no quant_method"),
+        (quark_config("int4", "per_channel"), "Quark's int4 per_channel"),
+        (quark_config("fp8_e5m2", "per_tensor"), "Quark's fp8_e5m2 per_tensor"),
+        (quark_config("int8", "per_tensor", {"symmetric": False}), "with a zero point"),
+        (quark_config(global_quant_config={"weight": [{"dtype": "fp4"}] * 2}), "two stages"),
+        (quark_config(algo_config=[{"name": "awq"}, {"name": "rotation"}]), "rotation algorithm"),
+        (quark_config(export={"weight_format": "fake_quantized"}), "fake_quantized export"),
         (GPTQ | {"dynamic": {"+:(": {}}}, "'(': missing )"),
         ({"quant_method": "awq", "version": "gemv"}, "AWQ in the gemv layout"),
         ({"quant_method": "awq", "bits": 8}, "AWQ with 8 bits"),

@@ -95,6 +95,53 @@ def awq(folder, model, group_size=64):
     write(folder, model, config, convert)
 
 
+def quark(folder, model, dtype, qscheme, pack_method="reorder", as_awq=False):
+    """In check_quark.py, Quark itself writes these."""
+
+    def convert(name, weight):
+        if dtype == "fp4":
+            codes = torch.randint(16, weight.shape, dtype=torch.uint8)
+            scales = torch.randint(121, 125, (len(codes), codes.shape[1] // 32), dtype=torch.uint8)
+            levels = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+            exact = torch.cat([levels, -levels])[codes.long()]
+            exact *= torch.exp2(scales - 127.0).repeat_interleave(32, 1)
+            return {"weight": codes[:, ::2] | codes[:, 1::2] << 4, "weight_scale": scales}, exact
+        if dtype.endswith("int4"):
+            groups, signed = groups_of(name, weight.shape[1], 32, False), dtype == "int4"
+            codes, scales, zeros, exact = integers(weight, 4, groups, signed)
+            order = [0, 2, 4, 6, 1, 3, 5, 7] if pack_method == "reorder" else None
+            codes, zeros = (words((each.T - 8 * signed) % 16, 4, order) for each in (codes, zeros))
+            if as_awq:
+                return {"qweight": codes, "scales": scales.T, "qzeros": zeros}, exact
+            return {"weight": codes, "weight_scale": scales.T, "weight_zero_point": zeros}, exact
+        if dtype == "int8":
+            groups = groups_of(name, weight.shape[1], -1, False)
+            codes, scales, zeros, exact = integers(weight, 8, groups, False)
+            codes, zeros = ((each - 128).to(torch.int8) for each in (codes, zeros[:, 0]))
+            scales = scales[:, 0]
+            return {"weight": codes, "weight_scale": scales, "weight_zero_point": zeros}, exact
+        codes = (weight / (scale := weight.abs().max() / 448)).to(torch.float8_e4m3fn)
+        return {"weight": codes, "weight_scale": scale}, codes.float() * scale
+
+    config = quark_config(dtype, qscheme, export={"pack_method": pack_method})
+    if as_awq:
+        config = {
+            "quant_method": "awq", "group_size": 32, "zero_point": dtype == "uint4",
+            "pack_method": pack_method,
+        }  # fmt: skip
+    write(folder, model, config, convert)
+
+
+def quark_config(dtype="int4", qscheme="per_group", weight=(), **changes):
+    weight = {
+        "dtype": dtype, "qscheme": qscheme, "ch_axis": 0 if qscheme == "per_channel" else -1,
+        "group_size": 32, "symmetric": dtype == "int4",
+        "scale_format": "e8m0" if dtype == "fp4" else None, **dict(weight),
+    }  # fmt: skip
+    usual = {"quant_method": "quark", "exclude": ["lm_head"]}
+    return usual | {"global_quant_config": {"weight": weight}} | changes
+
+
 def fp8(folder, model, block=None, scale_fmt="float"):
     """By Transformers' own code, in both directions."""
     from transformers import FineGrainedFP8Config

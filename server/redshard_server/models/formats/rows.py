@@ -1,5 +1,6 @@
 """A matrix stored row by row, with a scale for the whole, or for each row, group or block."""
 
+from collections.abc import Sequence
 from typing import Annotated, NamedTuple
 
 import msgspec
@@ -38,7 +39,7 @@ def read_rows(
         if points in stored and not stored[points].float().any():
             stored.skip(points)
     elif points in stored and stored[points].dtype == torch.int8:
-        zeros = stored.claim(points, (outputs, groups), [torch.int8])
+        zeros = _claim_grid(stored, points, (outputs, groups), [torch.int8])
     else:
         zeros = stored.claim(points, (count(outputs, 32 // bits), groups), [torch.int32])
     stored.skip(f"{name}_shape")
@@ -68,12 +69,19 @@ class _Scales:
     ) -> None:
         grid = [count(size, each) for size, each in zip(shape, block, strict=True)]
         self.height = block[0] or shape[0]
-        if name in stored and stored[name].ndim < 2:
-            stored[name] = stored[name].reshape(-1, 1)
-        self.values = stored.claim(name, grid, [*FLOATS, torch.float8_e8m0fnu])
+        self.values = _claim_grid(stored, name, grid, [*FLOATS, torch.float8_e8m0fnu])
         self.dtype = self.values.dtype if self.values.dtype in FLOATS[:2] else torch.float32
 
     def read(self, rows: slice, device: torch.device) -> Tensor:
         held, _ = covering(rows, self.height)
         own = torch.arange(rows.start, rows.stop, device=device) // self.height - held.start
         return upload(self.values[held].to(self.dtype), device)[own]
+
+
+def _claim_grid(
+    stored: Stored, name: str, shape: Sequence[int], dtypes: Sequence[torch.dtype]
+) -> Tensor:
+    """One value, or one for each row, may be stored with fewer dimensions."""
+    if name in stored and stored[name].ndim < 2:
+        stored[name] = stored[name].reshape(-1, 1)
+    return stored.claim(name, shape, dtypes)
