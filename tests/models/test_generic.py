@@ -6,6 +6,7 @@ import sys
 
 import openai
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -96,6 +97,16 @@ def test_missing_weights_are_not_made_up(tmp_path):
     tensors = load_file(path := tmp_path / "model.safetensors")
     save_file({name: t for name, t in tensors.items() if name != "transformer.ln_f.bias"}, path)
     with pytest.raises(StartupError, match=r"no weights .* transformer\.ln_f\.bias"):
+        small_engine(tmp_path)
+
+
+def test_codes_that_the_config_does_not_announce_are_not_taken_for_weights(tmp_path):
+    saved(tmp_path, "gpt2")
+    tensors = load_file(path := tmp_path / "model.safetensors")
+    name = "transformer.h.0.mlp.c_fc.weight"
+    codes = {name: tensors[name].to(torch.float8_e4m3fn), f"{name}_scale": torch.tensor(0.01)}
+    save_file(tensors | codes, path)
+    with pytest.raises(StartupError, match=r"c_fc\.weight is stored as torch\.float8_e4m3fn"):
         small_engine(tmp_path)
 
 

@@ -15,6 +15,7 @@ from redshard_kernels.twins import TorchOps
 from redshard_router.settings import Settings, StartupError
 from redshard_router.text.files import read_config
 from redshard_server.models.config import ModelConfig
+from redshard_server.models.formats.stored import FLOATS, open_checkpoint
 from redshard_server.models.generic import probe
 from redshard_server.models.generic.interface import Unsuitable
 from redshard_server.models.generic.model import TransformersModel
@@ -24,6 +25,7 @@ from redshard_server.models.place import Place
 log = logging.getLogger(__name__)
 
 _UNSTATED_LENGTH = 2048
+_UNQUANTISED = "only the native families can be quantised"
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
 
 
@@ -34,6 +36,7 @@ class TransformersCheckpoint:
         self.name = raw.get("model_type")
         with self._refusing():
             _check_request(raw, settings)
+            _check_floats(folder)
             self.file = AutoConfig.from_pretrained(folder, trust_remote_code=self.trust)
             self.auto = _auto_class(self.file, self.trust)
             text = self.file.get_text_config()
@@ -102,7 +105,7 @@ class TransformersCheckpoint:
             yield
         except Exception as error:  # A model's code can raise anything.
             reason = str(error).strip().partition("\n")[0]
-            if not isinstance(error, Unsuitable):
+            if not isinstance(error, Unsuitable | StartupError):
                 reason = f"{type(error).__name__}: {reason}"
             raise StartupError(
                 f"model_type {self.name!r} cannot run through Transformers: {reason}"
@@ -116,9 +119,16 @@ def _check_request(raw: dict[str, Any], settings: Settings) -> None:
         if not settings.trust_remote_code:
             raise Unsuitable("it needs its own code, which runs only with --trust-remote-code")
     if raw.get("quantization_config") or settings.quantize:
-        raise Unsuitable("only the native families can be quantised")
+        raise Unsuitable(_UNQUANTISED)
     if settings.lora_modules or settings.allow_runtime_lora_updating:
         raise Unsuitable("only the native families take adapters")
+
+
+def _check_floats(folder: Path) -> None:
+    """Not every quantiser says so where Transformers looks, which would take codes for weights."""
+    for name, tensor in open_checkpoint(folder, optional=True).items():
+        if name.endswith("weight") and tensor.dtype not in FLOATS:
+            raise Unsuitable(f"{name} is stored as {tensor.dtype}, and {_UNQUANTISED}")
 
 
 def _auto_class(file: Any, trust: bool) -> Any:
