@@ -28,4 +28,5 @@ pins: env-dev
 env env-dev:
 	@$(or $(wildcard $(BIN)/python),$(PYTHON)) -c '$(CHECK_PYTHON)'
 	@test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	@$(BIN)/python deploy/environment.py --torch $(TORCH) $(if $(filter env-dev,$@),--dev)
+	@PYTHONPATH=server $(BIN)/python deploy/environment.py --torch $(TORCH) \
+		$(if $(filter env-dev,$@),--dev)

@@ -12,6 +12,8 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
+from redshard_server.doctor.pci import gpus_on_bus
+
 PROJECT = Path(__file__).resolve().parents[1]
 TORCH_VERSION = "2.13.0"
 TORCH_TAGS = {"rocm": "rocm7.2", "cpu": "cpu"}
@@ -23,8 +25,6 @@ DRIVER_FILES = {
     "cuda": ("dev/nvidiactl", "proc/driver/nvidia/version", "usr/lib/wsl/lib/libcuda.so.1"),
     "rocm": ("dev/kfd",),
 }
-PCI_VENDORS = {"0x1002": "AMD", "0x10de": "NVIDIA"}
-PCI_GPU_CLASSES = ("0x03", "0x12")  # Display controllers and processing accelerators.
 
 
 def detect_build(root: Path = Path("/")) -> str:
@@ -32,15 +32,12 @@ def detect_build(root: Path = Path("/")) -> str:
     for build, files in DRIVER_FILES.items():
         if any((root / file).exists() for file in files):
             return build
-    for device in root.glob("sys/bus/pci/devices/*"):
-        vendor = PCI_VENDORS.get((device / "vendor").read_text().strip())
-        if vendor and (device / "class").read_text().startswith(PCI_GPU_CLASSES):
-            print(
-                f"Warning: setting up for the CPU. The {vendor} GPU at {device.name} has no "
-                "compute driver loaded, or is not passed into this container.",
-                file=sys.stderr,
-            )
-            break
+    if gpus := gpus_on_bus(root):
+        print(
+            f"Warning: setting up for the CPU. The {gpus[min(gpus)]} GPU at {min(gpus)} has no "
+            "compute driver loaded, or is not passed into this container.",
+            file=sys.stderr,
+        )
     return "cpu"
 
 

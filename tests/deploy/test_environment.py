@@ -96,6 +96,12 @@ def test_torch_is_kept_and_only_its_cpu_build_gets_triton(monkeypatch, installed
     assert (environment.TRITON_FOR_CPU in asked) == (installed == "cpu")
 
 
+def test_it_starts_before_any_package_is_installed():
+    command = [sys.executable, "-S", "deploy/environment.py", "--help"]
+    said = subprocess.check_output(command, cwd=environment.PROJECT, env={"PYTHONPATH": "server"})
+    assert b"--torch" in said
+
+
 def test_an_old_python_is_refused_before_anything_is_made(tmp_path):
     shutil.copy(environment.PROJECT / "Makefile", tmp_path)
     lay_out(tmp_path, {"sitecustomize.py": "import sys; sys.version_info = (3, 10, 12)"})

@@ -4,7 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-Vendor = Literal["AMD", "NVIDIA"]
+from redshard_server.doctor.pci import Vendor
+
 Status = Literal["ok", "skipped", "warning", "error"]
 
 DRIVER_NODES: dict[Vendor, str] = {"AMD": "/dev/kfd", "NVIDIA": "/dev/nvidiactl"}

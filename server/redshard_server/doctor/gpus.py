@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from redshard_server.doctor.facts import DRIVER_NODES, Finding, Gpu, Status, System, Torch, Vendor
+from redshard_server.doctor.facts import DRIVER_NODES, Finding, Gpu, Status, System, Torch
+from redshard_server.doctor.pci import Vendor
 from redshard_server.doctor.system import VISIBILITY
 
 COMPILED_FOR = ("gfx90a", "gfx942", "gfx1100", "gfx1151")

@@ -8,7 +8,8 @@ import sysconfig
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from redshard_server.doctor.facts import DRIVER_NODES, KfdGpu, Node, System, Vendor
+from redshard_server.doctor.facts import DRIVER_NODES, KfdGpu, Node, System
+from redshard_server.doctor.pci import gpus_on_bus
 
 VISIBILITY = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 _VARIABLES = (
@@ -22,8 +23,6 @@ _VARIABLES = (
     "TRITON_INTERPRET",
 )
 """Listed one by one, since a report is made to be shared."""
-_PCI_VENDORS: dict[str, Vendor] = {"0x1002": "AMD", "0x10de": "NVIDIA"}
-_PCI_GPU_CLASSES = ("0x03", "0x12")  # Display controllers and processing accelerators.
 
 
 def read_system(root: Path = Path("/"), environ: Mapping[str, str] = os.environ) -> System:
@@ -35,7 +34,7 @@ def read_system(root: Path = Path("/"), environ: Mapping[str, str] = os.environ)
     return System(
         versions=_versions(root),
         variables={name: environ[name] for name in _VARIABLES if name in environ},
-        pci_vendors=list(_pci_vendors(root)),
+        pci_vendors=list(gpus_on_bus(root).values()),
         kfd_loaded=os.path.isdir(topology),
         kfd_gpus=gpus,
         nodes={name: node for name in names if (node := _node(root / name.lstrip("/")))},
@@ -65,13 +64,6 @@ def _versions(root: Path) -> dict[str, str]:
         "rocm": _read(root / "opt/rocm/.info/version"),
     }
     return {name: version for name, version in versions.items() if version}
-
-
-def _pci_vendors(root: Path) -> Iterator[Vendor]:
-    for device in sorted(root.glob("sys/bus/pci/devices/*")):
-        vendor = _PCI_VENDORS.get(_read(device / "vendor"))
-        if vendor and _read(device / "class").startswith(_PCI_GPU_CLASSES):
-            yield vendor
 
 
 def _kfd_gpus(topology: Path) -> Iterator[KfdGpu]:
