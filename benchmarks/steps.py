@@ -57,7 +57,7 @@ def steady_state(worker: Worker, capacity: Capacity, case: str) -> Callable[[], 
     loop = StepLoop(scheduler, worker)
 
     def add(length: int, new: int) -> None:
-        scheduler.add(Request(next(ids), random.choices(range(10_000), k=length), new))
+        scheduler.add(Request(next(ids), random.choices(range(1000), k=length), new))
 
     for index in range(requests):  # from half the context to one and a half times it
         add(context // 2 + context * (2 * index + 1) // (2 * requests), 1000)

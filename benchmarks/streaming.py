@@ -17,13 +17,12 @@ from pathlib import Path
 
 import uvloop
 
+from benchmarks.features import CHAT, COMPLETIONS, MESSAGES, RESPONSES, TGI, body_for, tokens_in
 from tests.api.harness import Server
 from tests.text.checkpoints import SMOLLM, copy_tokenizer
 
 WORDS = " one two three four five six seven eight"
 CONTEXT = 1 << 17
-COMPLETIONS, CHAT, TGI = "/v1/completions", "/v1/chat/completions", "/generate_stream"
-RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 CASES = [
     (COMPLETIONS, {}),
     (CHAT, {}),
@@ -63,16 +62,6 @@ class Stream(asyncio.Protocol):
         self.done.set_result(None)
 
 
-def body_for(route: str, prompt: str, tokens: int, fields: dict) -> dict:
-    if route == TGI:
-        return {"inputs": prompt, "parameters": {"max_new_tokens": tokens, "details": True}}
-    said = {COMPLETIONS: {"prompt": prompt}, RESPONSES: {"input": prompt}}.get(
-        route, {"messages": [{"role": "user", "content": prompt}]}
-    )
-    streamed = {"stream": True, "stream_options": {"include_usage": True}}
-    return said | streamed | {"max_tokens": tokens, "ignore_eos": True} | fields
-
-
 async def ask(server: Server, route: str, prompt: str, tokens: int, **fields) -> Stream:
     body = json.dumps(body_for(route, prompt, tokens, fields))
     request = (
@@ -84,10 +73,7 @@ async def ask(server: Server, route: str, prompt: str, tokens: int, **fields) ->
         lambda: Stream(request.encode()), "127.0.0.1", server.port
     )
     await stream.done
-    counted = {TGI: b"generated", RESPONSES: b"output", MESSAGES: b"output"}.get(
-        route, b"completion"
-    )
-    if b'"%b_tokens":%d,' % (counted, tokens) not in b"".join(stream.pieces[-3:]):
+    if tokens_in(b"".join(stream.pieces[-3:])) != tokens:
         raise RuntimeError(f"the reply is incomplete: {stream.pieces[-1]!r}")
     return stream
 
