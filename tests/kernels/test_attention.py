@@ -61,6 +61,18 @@ def test_starts_that_are_too_high_for_drafts_in_flight(window):
     assert matches_twin(backend, HEADS, torch.float32, window, entries, slack=15)
 
 
+@pytest.mark.parametrize("window", [0, 40])
+def test_drafts_after_a_short_context_need_no_wide_tile(window):
+    backend = triton_attention(HEADS, torch.float32, 64, processors=16)
+    entries = [(300, 16), (70, 1), (54, 9)]
+    assert matches_twin(backend, HEADS, torch.float32, window, entries, padding=6, slack=15)
+    starts, counts = np.array(entries, np.int32).T
+    for depth, wide in [(0, False), (30_000, True)]:
+        layout = Layout(np.arange(3, dtype=np.int32), starts + depth, counts, 32)
+        check_cover(backend.tiler, layout, *(tables := backend.tiler.cut(layout)))
+        assert bool(len(tables[1])) == wide
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_a_cache_in_eight_bits(dtype):
     assert matches_twin(triton_attention(HEADS, dtype), HEADS, dtype, int8=True)

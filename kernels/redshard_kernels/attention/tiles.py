@@ -62,8 +62,12 @@ class Tiler:
         parts = np.zeros(layout.tokens, np.int32)
         wide = np.zeros((0, 6), np.int32)
         if prefixes or is_wide.any():
-            wide = self._cut_wide(prefixes, spans[is_wide].tolist(), parts, layout)
-            spans = spans[~is_wide]
+            chunks, spans = spans[is_wide], spans[~is_wide]
+            if not prefixes and layout.tokens <= self.max_entries and self._are_slight(chunks):
+                blocks = _blocks(chunks.tolist(), self.narrow.tokens, layout)
+                spans = np.concatenate([spans, np.array(blocks, np.int32)])
+            else:
+                wide = self._cut_wide(prefixes, chunks.tolist(), parts, layout)
         narrow = self._cut_narrow(spans, parts)
 
         whole = parts == 1
@@ -93,6 +97,11 @@ class Tiler:
         """Contexts of many different lengths need finer pieces to end together."""
         return min(4 * self.narrow.fill, self.narrow.fill + entries * 3 // 2)
 
+    def _are_slight(self, chunks: Ints) -> bool:
+        """Whether narrow tiles would end, rereading the keys, before the shortest wide one."""
+        reads = -(-chunks[:, COUNT] // self.narrow.tokens) @ (chunks[:, STOP] - chunks[:, START])
+        return bool(reads <= self.narrow.fill * self.wide.shortest)
+
     def _cut_narrow(self, spans: Ints, parts: Ints) -> Ints:
         pieces = _pieces(spans, self._narrow_fill(len(spans)), self.narrow.shortest)
         first, count = spans[:, FIRST], spans[:, COUNT]
@@ -109,13 +118,7 @@ class Tiler:
         for first, count, row, start, stop, _ in prefixes:
             for at in range(0, count, size):
                 blocks.append([first + at, min(size, count - at), row, start, stop, 0])
-        for first, count, row, start, stop, _ in chunks:
-            for at in range(0, count, size):
-                later = max(0, count - at - size)  # no token sees the keys of later ones
-                if layout.window:
-                    oldest = stop - count + at - layout.slack - layout.window + 1
-                    start = max(start, oldest // PAGE_SIZE * PAGE_SIZE)
-                blocks.append([first + at, count - at - later, row, start, stop - later, 0])
+        blocks += _blocks(chunks, size, layout)
         spans = np.array(blocks, np.int32)
         pieces = _pieces(spans, self.wide.fill, self.wide.shortest)
         for block, (first, count, *_) in enumerate(blocks):
@@ -149,6 +152,19 @@ class SteadyTiler:
             self._tables, self._uses = self.tiler.cut(layout), 0
         self._expected = (step, (starts + 1).tobytes())
         return self._tables
+
+
+def _blocks(chunks: list[list[int]], size: int, layout: Layout) -> list[list[int]]:
+    """Cuts each chunk's tokens into spans of at most `size`."""
+    blocks = []
+    for first, count, row, start, stop, _ in chunks:
+        for at in range(0, count, size):
+            later = max(0, count - at - size)  # no token sees the keys of later ones
+            if layout.window:
+                oldest = stop - count + at - layout.slack - layout.window + 1
+                start = max(start, oldest // PAGE_SIZE * PAGE_SIZE)
+            blocks.append([first + at, count - at - later, row, start, stop - later, 0])
+    return blocks
 
 
 def _pieces(spans: Ints, fill: int, shortest: int) -> Ints:
