@@ -5,8 +5,8 @@ import shlex
 import pytest
 
 from redshard_router.settings import Settings
-from redshard_server.arguments import Arguments, UsageError
-from redshard_server.peers import TGI, VLLM
+from redshard_server.cli.arguments import Arguments, UsageError
+from redshard_server.cli.peers import TGI, VLLM
 from tests.api.harness import ROOT
 
 

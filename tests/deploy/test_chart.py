@@ -5,7 +5,7 @@ import re
 import pytest
 import yaml
 
-from redshard_server import container
+from redshard_server.cli import container
 from tests.api.command import serving
 from tests.deploy.tools import run
 from tests.text.checkpoints import SMOLLM, copy_tokenizer

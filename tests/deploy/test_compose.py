@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from deploy.environment import PROJECT
-from redshard_server import container
+from redshard_server.cli import container
 from tests.deploy.tools import run
 
 MONITORS = {"prometheus", "grafana"}

@@ -6,8 +6,8 @@ import pytest
 
 from deploy.environment import PROJECT
 from redshard_router.settings import Settings
-from redshard_server import container
-from redshard_server.arguments import UsageError
+from redshard_server.cli import container
+from redshard_server.cli.arguments import UsageError
 from tests.api.command import log, serving, start
 from tests.text.checkpoints import SMOLLM, copy_tokenizer
 

@@ -7,7 +7,7 @@ import pytest
 from torch.distributed.run import get_args_parser
 
 from deploy.environment import PROJECT
-from redshard_server import container
+from redshard_server.cli import container
 
 _PROGRAMS = {
     "srun": 'while [ "$1" != sh ]; do shift; done; for n in 0 1; do SLURM_NODEID=$n "$@"; done',

@@ -12,22 +12,19 @@ from contextlib import closing
 import msgspec
 
 from redshard_server import flag_values
-from redshard_server.arguments import Arguments
+from redshard_server.cli.arguments import Arguments
 from redshard_server.doctor.examination import Examination
 from redshard_server.doctor.facts import Finding
 from redshard_server.doctor.isolation import Sandbox
 from redshard_server.doctor.privacy import Redactor
 
-_NO_MODEL = "\0"
 _MARGIN = 23
 
 
 def doctor(words: Sequence[str]) -> int:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # 0 would mean healthy.
     options, rest = _build_parser().parse_known_args(words)
-    settings = Arguments(rest).settings(os.environ, model=_NO_MODEL)
-    if settings.model == _NO_MODEL:
-        settings = msgspec.structs.replace(settings, model="")
+    settings = Arguments(rest).settings(os.environ, model="")
 
     findings = []
     with closing(Sandbox(options.timeout)) as sandbox:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from redshard_router.settings import Settings
-from redshard_server.arguments import Arguments
+from redshard_server.cli.arguments import Arguments
 
 logger = logging.getLogger(__name__)
 

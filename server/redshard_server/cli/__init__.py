@@ -8,8 +8,8 @@ import sys
 from collections.abc import Sequence
 
 from redshard_router.settings import StartupError
-from redshard_server.arguments import Arguments, UsageError
 from redshard_server.bench.flags import add_bench_flags
+from redshard_server.cli.arguments import Arguments, UsageError
 from redshard_server.logs import configure_logging
 
 logger = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ def _serve(parsed: argparse.Namespace) -> int:
 
 
 def _launch(parsed: argparse.Namespace) -> int:
-    from redshard_server.container import container_settings
+    from redshard_server.cli.container import container_settings
     from redshard_server.serve import serve
 
     if parsed.words[:1] == ["tune"]:  # so that it finds the caches that a server would
