@@ -1,6 +1,7 @@
 """Drafts change no token, whoever makes them and however the request samples."""
 
 import random
+from itertools import cycle
 
 import pytest
 import torch
@@ -102,6 +103,16 @@ def test_a_model_that_drafts_for_itself_is_always_right(tmp_path):
     engine = small_engine(tmp_path, speculate=3, draft=tmp_path)
     outcome(engine)
     assert accepted_share(engine) == 1
+
+
+def test_a_draft_model_sits_out_of_plain_steps_and_catches_up(tmp_path, monkeypatch):
+    model, passes, turns = save(tmp_path, "llama"), [], cycle([False] * 21 + [True] * 2)
+    engine = small_engine(tmp_path, speculate=3, draft=tmp_path)
+    (draft,), forward = engine.worker.helpers, engine.worker.helpers[0].forward
+    monkeypatch.setattr(draft, "forward", lambda plan: passes.append(plan) or forward(plan))
+    monkeypatch.setattr(speculation.Speculation, "_can_draft", lambda *_: next(turns))
+    assert engine.run([Request(0, [5] * 9, 90)]) == [greedy(model, [5] * 9, 90)]
+    assert accepted_share(engine) == 1 and len(passes) < len(engine.kinds) / 3
 
 
 def test_a_draft_model_serves_a_model_with_windows(tmp_path):

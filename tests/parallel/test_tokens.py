@@ -122,7 +122,9 @@ def test_sharding_changes_no_token(team, layout, model, unsharded):
     assert bool(adapter) == (model == "lora")
 
 
-@pytest.mark.parametrize(("layout", "draft"), [(Layout(4), True), (Layout(2, 2), False)])
+@pytest.mark.parametrize(
+    ("layout", "draft"), [(Layout(4), True), (Layout(2, 2), True), (Layout(1, 4), False)]
+)
 def test_drafts_change_no_token(team, layout, draft, unsharded, monkeypatch):
     monkeypatch.setattr(speculation, "MATCH", 1)
     plain, _, (_, tokens, *_) = unsharded("llama")

@@ -38,7 +38,7 @@ def lay_out(capacity: Capacity, counts: dict[Sequence, int], decodes: int, shari
     plan = StepPlan(rows, starts, [counts[s] for s in entries], pages, [], [], shared=shared)
     kind: StepKind = "decode" if decodes == len(counts) else "mixed" if decodes else "prefill"
     step = Step(plan, kind, entries, [], [])
-    _advance(step, capacity.page_size)
+    _advance(step, capacity.page_size, capacity.drafting.lag if capacity.drafting else 0)
 
     if kind == "decode" and sum(plan.counts) > decodes:
         plan.drafts = [count - 1 for count in plan.counts]
@@ -54,7 +54,7 @@ def lay_out(capacity: Capacity, counts: dict[Sequence, int], decodes: int, shari
     return step
 
 
-def _advance(step: Step, page_size: int) -> None:
+def _advance(step: Step, page_size: int, lag: int) -> None:
     plan, begun = step.plan, 0
     for entry, sequence in enumerate(step.entries):
         start, count, slack = sequence.scheduled, plan.counts[entry], sequence.slack
@@ -62,7 +62,7 @@ def _advance(step: Step, page_size: int) -> None:
             plan.scorings.append(scoring)
             step.scored.append(sequence)
         sequence.scheduled = stop = start + count
-        first = -((slack - start) // page_size)
+        first = max(0, -((slack + lag - start) // page_size))
         plan.page_shifts.append(begun - first)
         if first * page_size < stop:
             for pages, table in zip(plan.pages, sequence.tables, strict=True):

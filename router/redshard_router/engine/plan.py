@@ -25,6 +25,8 @@ class Drafting(Struct, frozen=True, kw_only=True):
     """The most in such a step, if every row has that many."""
     from_history: bool
     """The guesses copy what followed the row's last tokens before."""
+    lag: int = 0
+    """A drafter may go back this many tokens, so `StepPlan.pages` has their pages too."""
 
 
 class Capacity(Struct, frozen=True, kw_only=True):

@@ -1,4 +1,4 @@
-"""A rank after the first: `python -m redshard_server.parallel.follower FD [FOLDER]`."""
+"""A rank after the first: `python -m redshard_server.parallel.follower FD [FOLDER [DRAFT]]`."""
 
 import gc
 import logging
@@ -26,9 +26,9 @@ from redshard_server.parallel.stage import Stage
 from redshard_server.parallel.torchrun import find_job, outward_interface
 
 
-def _follow(connection: socket.socket, channel: Channel, folder: str | None = None) -> NoReturn:
-    """Under torchrun, `folder` is this node's copy of the checkpoint."""
-    seat, job = channel.receive(), find_job() if folder else None
+def _follow(connection: socket.socket, channel: Channel, *folders: str) -> NoReturn:
+    """Under torchrun, `folders` are this node's copies of the model and of any draft model."""
+    seat, job = channel.receive(), find_job() if folders else None
     assert isinstance(seat, Seat)
     if job:
         seat = replace(seat, interface=outward_interface([connection]) or seat.interface)
@@ -38,7 +38,9 @@ def _follow(connection: socket.socket, channel: Channel, folder: str | None = No
             case Load(start, layout):
                 if start.settings.json_output:
                     log_as_json()
-                start = replace(start, folder=folder or start.folder)
+                if folders:
+                    draft = folders[1] if start.draft_folder and folders[1:] else start.draft_folder
+                    start = replace(start, folder=folders[0], draft_folder=draft)
                 stage, _, _ = rank.load(Load(start, layout))
                 gc.freeze()
                 channel.patience = SILENT_SECONDS
@@ -69,11 +71,11 @@ def main() -> None:
     die_with_parent()
     configure_logging()
     logging.disable(logging.INFO)  # rank 0 speaks for all
-    descriptor, *folder = sys.argv[1:]
+    descriptor, *folders = sys.argv[1:]
     connection = socket.socket(fileno=int(descriptor))
-    channel = Channel(connection, partial(_leave, None if folder else os.getppid()), math.inf)
+    channel = Channel(connection, partial(_leave, None if folders else os.getppid()), math.inf)
     try:
-        _follow(connection, channel, *folder)
+        _follow(connection, channel, *folders)
     except Exception as error:
         channel.send(frame(explain(error)))
         threading.Event().wait()  # an exit would break rank 0's collective before it has read this

@@ -1,10 +1,11 @@
-"""A worker as one rank of many: it passes the residual stream on, and gathers only if it must."""
+"""A worker as one rank of many: it hands on hidden states and drafts, and gathers if it must."""
 
 from collections import deque
 
 import numpy as np
 import torch.distributed as dist
 from msgspec.structs import replace
+from torch import Tensor
 
 from redshard_router.engine.plan import Masks, PendingStep, StepPlan
 from redshard_server.worker.shard import ShardWorker
@@ -23,24 +24,41 @@ class Stage:
         self._gather = True
 
     def forward(self, plan: StepPlan) -> None:
-        hidden = self.worker.hidden[: sum(plan.counts)]
+        hidden, state = self.worker.hidden[: sum(plan.counts)], self.worker.rows.matrix.view(-1)
+        drafts = self._draft_places(plan) if plan.drafts and self.place.stages > 1 else None
         if self._before:  # a broadcast between two, as gloo cannot send from a GPU
             dist.broadcast(hidden, group=self._before, group_src=0)
+            if drafts is not None:
+                dist.broadcast(tokens := state[drafts], group=self._before, group_src=0)
+                state[drafts] = tokens
         if self.place.last:
             self._gather = self._needs_whole_rows(plan) or False not in self.worker.head.routes
             self.worker.forward(plan)
             return
         self._catch_up(plan)
         self.worker.forward(replace(plan, tops=[], scorings=[]))
-        # A copy, so that the next step can start while the next stage is still busy.
-        send = dist.broadcast(hidden.clone(), group=self._after, group_src=0, async_op=True)
-        self._sends.append(send)
-        if len(self._sends) > self.place.stages:
-            self._sends.popleft().wait()  # its step has been collected, so this only frees it
+        self._send(hidden.clone())  # so that the next step can start while the next stage is busy
+        if drafts is not None:
+            self._send(state[drafts])
 
     def sample(self, masks: Masks | None) -> PendingStep:
         """Only the last stage's result has tokens."""
         return self.worker.sample(masks if self.place.last else None, self._gather)
+
+    def _send(self, tensor: Tensor) -> None:
+        self._sends.append(dist.broadcast(tensor, group=self._after, group_src=0, async_op=True))
+        if len(self._sends) > 2 * self.place.stages:
+            self._sends.popleft().wait()  # its step has been collected, so this only frees it
+
+    def _draft_places(self, plan: StepPlan) -> Tensor:
+        """In the flattened rows."""
+        rows, entries = self.worker.rows, zip(plan.rows, plan.starts, plan.drafts, strict=True)
+        places = [
+            rows.index(rows.tokens, row) + start + 1 + place
+            for row, start, drafts in entries
+            for place in range(drafts)
+        ]
+        return to_device(np.array(places), self.worker.device)
 
     def _needs_whole_rows(self, plan: StepPlan) -> bool:
         for admission in plan.admissions:

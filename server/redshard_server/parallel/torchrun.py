@@ -92,13 +92,13 @@ class Job:
             connection.close()
         return [admitted[rank] for rank in sorted(admitted)]
 
-    def follow(self, folder: Path) -> int:
+    def follow(self, folder: Path, draft: Path | None = None) -> int:
         """Gives each engine a follower, until the API process has gone.
 
         torchrun signals all ranks at once. This one sees its engine out, so that requests drain.
         """
         address = "127.0.0.1" if self.one_node else self.host, int(self.store("api").get("port"))
-        signalled = threading.Event()
+        folders, signalled = [str(path) for path in (folder, draft) if path], threading.Event()
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: signalled.set())
         while not signalled.is_set():
@@ -110,7 +110,7 @@ class Job:
             except OSError as error:
                 log.error("Stopped: rank 0 cannot be reached: %s", error)
                 return 1
-            with connection, spawn_follower(connection, str(folder), own_session=True) as follower:
+            with connection, spawn_follower(connection, *folders, own_session=True) as follower:
                 hang_up = select.poll()
                 hang_up.register(connection, select.POLLRDHUP)
                 try:

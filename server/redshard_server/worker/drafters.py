@@ -1,11 +1,13 @@
 """Guesses at each row's next tokens: from its own history, or by a smaller model."""
 
 import logging
+from itertools import chain
 
 import numpy as np
 import torch
-from msgspec.structs import replace
 
+from redshard_kernels.attention.base import Ints
+from redshard_kernels.types import PAGE_SIZE
 from redshard_router.engine.plan import Drafting, StepPlan
 from redshard_router.settings import MAX_DRAFTS, Settings, StartupError
 from redshard_server.worker.shard import ShardWorker
@@ -17,6 +19,8 @@ _DEPTHS = (1, 3, 7, MAX_DRAFTS)
 """With the token before them, these fill a step size."""
 _TOKENS = 64
 """The most in a step whose depth is chosen."""
+_LAG = PAGE_SIZE - 1
+"""The most tokens of a row that a draft model has yet to see."""
 
 
 def start_drafting(
@@ -30,16 +34,20 @@ def start_drafting(
         return None
     depths = (settings.speculate,) if settings.speculate else _DEPTHS
     tokens = worker.pick_sizes[-1] if settings.speculate else min(worker.pick_sizes[-1], _TOKENS)
-    worker.drafter = ModelDrafter(worker, draft) if draft else HistoryDrafter(worker)
+    if worker.model.place.first:  # a pipeline hands its drafts on
+        worker.drafter = ModelDrafter(worker, draft) if draft else HistoryDrafter(worker)
     source = "the draft model" if draft else "each request's own tokens"
     log.info("Speculation: up to %d tokens, from %s", depths[-1], source)
-    return Drafting(depths=depths, tokens=tokens, from_history=not draft)
+    return Drafting(depths=depths, tokens=tokens, from_history=not draft, lag=_LAG if draft else 0)
 
 
 class HistoryDrafter:
     def __init__(self, worker: ShardWorker) -> None:
         self._worker = worker
         self.workers: list[ShardWorker] = []
+
+    def allocate_cache(self, pages: int) -> None:
+        pass
 
     def propose(self, plan: StepPlan) -> None:
         if plan.drafts:
@@ -52,51 +60,58 @@ class HistoryDrafter:
 
 
 class ModelDrafter:
-    """Decodes in the same rows, so with the same settings and noise, and then winds them back."""
+    """Decodes in the same rows, so with the same settings and noise, and then winds them back.
+
+    It sits out of steps that only decode, and catches up in one pass. A key that it never comes to
+    store, as at a reply's end, only makes later guesses poorer.
+    """
 
     def __init__(self, worker: ShardWorker, draft: ShardWorker) -> None:
         if draft.model.config.delta or len(draft.groups.windows) > 1:
             raise StartupError("a draft model's layers must all attend, and to the same window")
-        if worker.model.place.stages > 1:
-            raise StartupError("a draft model cannot be used in a pipeline")
         self._draft, self._rows, self.workers = draft, worker.rows, [draft]
+        self._lags = np.zeros(worker.max_rows, np.int32)
         draft.rows = draft.head.rows = worker.rows
         same_switch = worker.model.config.rope_switch == draft.model.config.rope_switch
         if worker.shifts and draft.shifts and same_switch:
             draft.shifts.by_row = worker.shifts.by_row
 
+    def allocate_cache(self, pages: int) -> None:
+        self._draft.allocate_cache(pages)
+        for part in chain(*self._draft.caches):
+            if part is not None:
+                part.zero_()  # or a key that was never stored might be NaN
+
     def propose(self, plan: StepPlan) -> None:
-        whole = StepPlan(
-            plan.rows, plan.starts, plan.counts, plan.pages[:1], plan.page_shifts, [],
-            shared=plan.shared, slack=plan.slack,
-        )  # fmt: skip
-        for step in range(max(plan.drafts, default=0)):
-            own = [entry for entry, drafts in enumerate(plan.drafts) if drafts > step]
-            self._run(
-                replace(
-                    whole,
-                    rows=[plan.rows[entry] for entry in own],
-                    starts=[plan.starts[entry] + step for entry in own],
-                    counts=[1] * len(own),
-                    page_shifts=[plan.page_shifts[entry] for entry in own],
-                    sampled=list(range(len(own))),
-                    shared=[],
-                )
-            )
+        rows, starts, counts = np.array([plan.rows, plan.starts, plan.counts], np.int32)
+        self._lags[[admission.row for admission in plan.admissions]] = 0
+        if counts.max() == 1 and self._lags[rows].max() < _LAG:
+            self._lags[rows] += 1
+            return
+        drafts = np.array(plan.drafts or [0] * len(rows), np.int32)
+        spare = (self._draft.step_tokens - sum(plan.counts)) // len(rows)
+        self._rewind(rows, back := self._lags[rows].clip(max=spare))
+        entries = np.array([rows, starts - back, back + counts - drafts, plan.page_shifts, drafts])
+        self._run(plan, entries)
+        for step in range(1, drafts.max()):
+            entries[1], entries[2] = starts + step, 1
+            self._run(plan, entries[:, drafts > step])
+        self._lags[rows] = unseen = drafts.clip(max=1)  # the last draft
+        self._rewind(rows, counts - unseen)
         if plan.drafts:
-            self._rewind(plan.rows, plan.drafts)
             self._uncount(plan)
-        self._run(whole)  # which stores the keys of prompts, and of the last draft
-        self._rewind(plan.rows, plan.counts)
 
     def rehearse(self) -> None:
         pass
 
-    def _run(self, plan: StepPlan) -> None:
-        self._draft.forward(plan)
+    def _run(self, plan: StepPlan, entries: Ints) -> None:
+        rows, starts, counts, shifts, drafts = entries.tolist()
+        sampled = [entry for entry, count in enumerate(drafts) if count]
+        own = StepPlan(rows, starts, counts, plan.pages[:1], shifts, sampled, slack=plan.slack)
+        self._draft.forward(own)
         self._draft.sample(None)
 
-    def _rewind(self, rows: list[int], counts: list[int]) -> None:
+    def _rewind(self, rows: Ints, counts: Ints) -> None:
         where, steps = to_device(np.array([rows, counts], np.int32), self._draft.device)
         self._rows.computed[:, 0].index_add_(0, where, steps, alpha=-1)
 

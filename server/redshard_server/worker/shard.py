@@ -36,7 +36,9 @@ class Drafter(Protocol):
 
     @property
     def workers(self) -> list["ShardWorker"]:
-        """Those of its own, which need a cache with the same pages, and warming up."""
+        """Those of its own, which need loading and warming up."""
+
+    def allocate_cache(self, pages: int) -> None: ...
 
     def propose(self, plan: StepPlan) -> None:
         """Precedes every forward pass, and writes `plan.drafts` after each row's last token."""
@@ -87,8 +89,8 @@ class ShardWorker:
         self.states = torch.empty(states + 1, self.model.state_floats, device=self.device)
         heads, int8 = self.model.heads, self.model.config.int8_cache
         self.caches = empty_caches(self.groups.depth, pages + 1, heads, self.hidden, int8)
-        for worker in self.helpers:
-            worker.allocate_cache(pages)
+        if self.drafter:
+            self.drafter.allocate_cache(pages)
 
     @torch.inference_mode()
     def forward(self, plan: StepPlan) -> None:
@@ -168,7 +170,7 @@ class ShardWorker:
 
     def _blank_tables(self, tokens: int) -> list[Ints]:
         """The entries, and their pages. A draft model's steps come with the whole plan's."""
-        pages = tokens // PAGE_SIZE + 3 * self.max_rows
+        pages = tokens // PAGE_SIZE + 4 * self.max_rows
         shapes = (min(tokens, self.max_rows) + 1, 4), (len(self.groups.windows), pages)
         return [np.zeros(shape, np.int32) for shape in shapes]
 

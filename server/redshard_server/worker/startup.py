@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -53,9 +54,9 @@ def start_worker(start: Start, post: Post | None = None) -> tuple[ShardWorker, C
 
     vocab, drawn, draft = config.vocab, min(config.vocab, start.tokenizer_size), None
     site = _site_type(device)(settings, dtype, device, drawn, sharers)
-    if start.draft_folder:
+    if start.draft_folder and place.first:
         small = _open_draft(start, config.max_length, drawn, place.ranks)
-        draft, vocab = site.declare(small, place), min(vocab, small.config.vocab)
+        draft, vocab = site.declare(small, replace(place, stages=1)), min(vocab, small.config.vocab)
     worker = site.declare(checkpoint._replace(config=config), place)
     drafting = start_drafting(worker, settings, draft)
     room, free_tokens = site.load(worker)
@@ -68,8 +69,10 @@ def start_worker(start: Start, post: Post | None = None) -> tuple[ShardWorker, C
     if device.type == "cuda":
         warm_up(worker, capture=not settings.enforce_eager)
     # Each rank has timed them for itself, but a collective needs all to pad alike.
-    for own in (worker, *worker.helpers):
-        own.token_sizes = sorted(set().union(*ask_all(own.token_sizes)))
+    workers = worker, *worker.helpers
+    timed = zip_longest(*ask_all([own.token_sizes for own in workers]), fillvalue=())
+    for own, sizes in zip(workers, timed, strict=False):
+        own.token_sizes = sorted(set().union(*sizes))
     capacity = Capacity(
         rows=worker.max_rows,
         step_tokens=worker.step_tokens,
