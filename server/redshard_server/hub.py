@@ -31,7 +31,7 @@ _SMALL_FILES = [
 def resolve(settings: Settings) -> Path:
     """A folder, a hub model's snapshot with just the files that we read, or a GGUF file."""
     model, tag = settings.model, ""
-    if ":" in model and not os.path.exists(model):
+    if ":" in model and "://" not in model and not os.path.exists(model):
         model, _, tag = model.rpartition(":")
     path = Path(os.path.expanduser(model)).absolute()
     try:
@@ -43,6 +43,8 @@ def resolve(settings: Settings) -> Path:
     except OSError:
         pass
     if os.path.isfile(path):
+        if path.suffix in (".safetensors", ".json"):
+            raise StartupError(f"{model} is one file of a checkpoint; name its folder")
         return path.with_name(weight_files.gguf_parts(path.name)[0])
     if os.path.isdir(path):
         return _in_folder(path, tag, model)
@@ -70,10 +72,10 @@ def resolve_adapter(settings: Settings, source: str) -> Path:
 
 
 def _in_folder(folder: Path, tag: str, model: str) -> Path:
-    if names := weight_files.choose_gguf(weight_files.names_in(folder), tag, model):
-        return folder / names[0]
-    read_config(folder / "config.json")  # names a broken link
-    _require(folder, ["config.json"], model)
+    names = weight_files.names_in(folder)
+    if weights := weight_files.choose_gguf(names, tag, model):
+        return folder / weights[0]
+    _require_config(folder, names, model)
     return folder
 
 
@@ -89,12 +91,13 @@ def _snapshot(settings: Settings, tag: str) -> Path:
     if weights := weight_files.choose_gguf(names, tag, model):
         checkpoint = folder / weights[0]
     else:
-        _require(folder, ["config.json", "tokenizer.json"], model)
+        _require_config(folder, names, model)
+        weight_files.require(folder, ["tokenizer.json"], model)
         checkpoint, weights = folder, weight_files.shards(weight_files.read_index(folder, names))
     if missing := weight_files.missing(folder, weights):
         # A snapshot is named for its commit, so the weights match even if the branch has moved.
         _download(settings, folder.name, missing, offline=silent)
-        _require(folder, weights, model)
+        weight_files.require(folder, weights, model)
     return checkpoint
 
 
@@ -112,9 +115,10 @@ def _ask(settings: Settings) -> tuple[list[str], bool]:
     return [file.rfilename for file in info.siblings or ()], False
 
 
-def _require(folder: Path, names: list[str], model: str) -> None:
-    if missing := weight_files.missing(folder, names):
-        raise StartupError(f"{model} lacks {', '.join(missing)}")
+def _require_config(folder: Path, names: list[str], model: str) -> None:
+    if not read_config(folder / "config.json") and set(peft.FILES) & set(names):
+        raise StartupError(f"{model} is an adapter; serve its base model, with --lora-modules")
+    weight_files.require(folder, ["config.json"], model)
 
 
 def _download(

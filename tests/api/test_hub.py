@@ -33,6 +33,8 @@ REPOSITORIES = {
     "org/resaved": SMALL | {"model.safetensors.index.json": INDEX, "model.safetensors": "0"},
     "org/tools": SMALL | {"model.safetensors": "0", TOOL_TEMPLATE: "tools"},
     "org/holed": SHARDED,
+    "org/pickled": SMALL | {"pytorch_model.bin": "0"},
+    "org/adapter": {"adapter_config.json": "{}", "adapter_model.safetensors": "0"},
     "org/gated": SHARDED,
     "org/ggufs": {name: name for name in GGUFS},
     "org/gguf": SMALL | {"m-Q4_0.gguf": "0"},
@@ -193,6 +195,9 @@ def test_an_interrupted_download_is_completed_or_named(resolve):
         ("org/holed", "org/holed lacks two.safetensors"),
         ("org/ggufs", "org/ggufs has several GGUF models"),
         ("org/ggufs:Q2_K", "org/ggufs has no GGUF for Q2_K; it has Q8_0/m-Q8_0.gguf, m-BF16"),
+        ("org/pickled", "org/pickled lacks model.safetensors or model.safetensors.index.json; pic"),
+        ("org/adapter", "org/adapter is an adapter"),
+        ("https://hub.example/a/b", "https://hub.example/a/b is neither a folder nor a hub id"),
         ("org/gated", "org/gated is gated"),
         ("org/absent", "org/absent is neither a folder nor a model on the hub"),
         ("some/deep/path", "some/deep/path is neither a folder nor a hub id"),
@@ -200,6 +205,11 @@ def test_an_interrupted_download_is_completed_or_named(resolve):
 )
 def test_a_model_that_cannot_be_had(resolve, model, cause):
     assert resolve(model).startswith(cause)
+
+
+def test_a_file_is_not_taken_for_its_checkpoint(resolve, tmp_path):
+    (path := tmp_path / "model.safetensors").touch()
+    assert resolve(str(path)).endswith("name its folder")
 
 
 def test_a_cold_cache_without_a_network(hub, resolve):

@@ -1,7 +1,7 @@
 """Which files of a folder or a repository hold the weights that were asked for. No torch."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 import msgspec
@@ -21,6 +21,12 @@ def names_in(folder: Path) -> list[str]:
 
 def missing(folder: Path, names: list[str]) -> list[str]:
     return [name for name in names if not (folder / name).is_file()]
+
+
+def require(folder: Path, names: list[str], model: object) -> None:
+    if absent := missing(folder, names):
+        advice = f" or {INDEX}; pickled weights, such as pytorch_model.bin, are not read"
+        raise StartupError(f"{model} lacks {some(absent)}{advice if absent == [SINGLE] else ''}")
 
 
 def read_index(folder: Path, names: Collection[str]) -> dict[str, str]:
@@ -69,3 +75,8 @@ def choose_gguf(names: Collection[str], tag: str, where: str) -> list[str]:
     if tag:
         raise StartupError(f"{where} has no GGUF for {tag}; it has {', '.join(models) or 'none'}")
     return []
+
+
+def some(names: Iterable[str]) -> str:
+    listed = sorted(names)
+    return ", ".join(listed[:4]) + (f" and {len(listed) - 4} more" if len(listed) > 4 else "")

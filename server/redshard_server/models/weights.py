@@ -25,8 +25,9 @@ from redshard_server.models.formats.detect import read_format
 from redshard_server.models.formats.fused import Fused
 from redshard_server.models.formats.rounding import rounded_scheme
 from redshard_server.models.formats.stack import Source, Stack
-from redshard_server.models.formats.stored import Stored, open_checkpoint, some
+from redshard_server.models.formats.stored import Stored, open_checkpoint
 from redshard_server.models.place import Span
+from redshard_server.models.weight_files import some
 
 log = logging.getLogger(__name__)
 

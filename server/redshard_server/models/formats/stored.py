@@ -1,6 +1,6 @@
 """A checkpoint's tensors, mapped but not read, and which of them a model has claimed."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from redshard_router.settings import StartupError
 from redshard_server.models import weight_files
+from redshard_server.models.weight_files import some
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _LFS = b"version https://git-lfs"
@@ -26,10 +27,9 @@ def open_checkpoint(folder: Path, optional: bool = False) -> dict[str, Tensor]:
     """Views of the mapped files. If they are `optional`, a missing file gives no tensors."""
     listed = weight_files.read_index(folder, weight_files.names_in(folder))
     names = weight_files.shards(listed)
-    if missing := weight_files.missing(folder, names):
-        if optional:
-            return {}
-        raise StartupError(f"{folder} lacks {some(missing)}")
+    if optional and weight_files.missing(folder, names):
+        return {}
+    weight_files.require(folder, names, folder)
     tensors: dict[str, Tensor] = {}
     for name in names:
         held = _map(folder / name)
@@ -110,8 +110,3 @@ def upload(part: Tensor, device: torch.device) -> Tensor:
     if device.type == "cpu":
         return part
     return torch.empty_like(part, pin_memory=True).copy_(part).to(device, non_blocking=True)
-
-
-def some(names: Iterable[str]) -> str:
-    listed = sorted(names)
-    return ", ".join(listed[:4]) + (f" and {len(listed) - 4} more" if len(listed) > 4 else "")
