@@ -57,6 +57,13 @@ def resolve(settings: Settings) -> Path:
     return _snapshot(replace(settings, model=model), tag)
 
 
+def resolve_draft(settings: Settings) -> Path | None:
+    """The same for the draft model, if one will be used."""
+    if not settings.draft_model or settings.speculate == 0:
+        return None
+    return resolve(replace(settings, model=settings.draft_model, revision=None))
+
+
 def resolve_adapter(settings: Settings, source: str) -> Path:
     """The same for an adapter, whose hub id may end in @REVISION."""
     from huggingface_hub.utils.tqdm import disable_progress_bars

@@ -11,11 +11,9 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from redshard_router.settings import Settings, StartupError
 from redshard_server.engine_process import ChildEngine
-from redshard_server.hub import resolve, resolve_adapter
+from redshard_server.hub import resolve, resolve_adapter, resolve_draft
 from redshard_server.parallel.processes import die_with_parent
 from redshard_server.parallel.torchrun import find_job
 
@@ -34,10 +32,8 @@ def serve(settings: Settings) -> int:
             raise StartupError(
                 "torchrun serves one replica; start a job for each, and balance them"
             )
-        if settings.draft_model:
-            raise StartupError("a draft model cannot be used under torchrun")
         if job.rank:
-            return job.follow(resolve(settings))
+            return job.follow(resolve(settings), resolve_draft(settings))
     with _listen(settings.host, settings.port) as listener, ExitStack() as stack:
         ranks = stack.enter_context(job.listen()) if job else None
         children = [
@@ -72,9 +68,7 @@ async def _run_api(
     defaults = load_defaults(folder, tokenizer, only_eos=settings.generation_config == "vllm")
     eos = chats.form.stop_tokens(defaults.eos_token_id)
     adapters = Adapters(settings, partial(resolve_adapter, settings))
-    draft = None
-    if settings.draft_model and settings.speculate != 0:
-        draft = resolve(replace(settings, model=settings.draft_model, revision=None))
+    if draft := resolve_draft(settings):
         own = Tokenizer(draft)
         ids = range(0, min(own.size, tokenizer.size), 50)
         if any(own.token_bytes[token] != tokenizer.token_bytes[token] for token in ids):
