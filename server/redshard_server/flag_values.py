@@ -1,6 +1,7 @@
 """Readers for the values of flags. Each refuses bad text in the way that argparse reports."""
 
 import json
+import os
 import re
 from argparse import ArgumentTypeError
 from collections.abc import Callable
@@ -9,7 +10,8 @@ from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any, TypeVar
 
-from redshard_router.settings import MAX_DRAFTS
+from redshard_router.settings import MAX_DRAFTS, StartupError
+from redshard_router.text.files import read_text
 
 Number = TypeVar("Number", int, float)
 
@@ -55,9 +57,12 @@ def template(text: str) -> str:
     if set(text) & set("{}\n"):
         return text
     try:
-        return Path(text).expanduser().read_text(encoding="utf-8")
-    except (OSError, UnicodeError) as error:
-        raise ArgumentTypeError(f"cannot read {text}: {error}") from None
+        source = read_text(Path(os.path.expanduser(text)))
+    except StartupError as error:
+        raise ArgumentTypeError(str(error)) from None
+    if not source.strip():
+        raise ArgumentTypeError(f"{text} is empty")
+    return source
 
 
 def json_object(text: str) -> dict[str, Any]:

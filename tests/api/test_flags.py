@@ -93,8 +93,11 @@ def test_spellings(flags, expected):
 
 
 def test_a_template_is_read_from_its_file(tmp_path):
-    (tmp_path / "t.jinja").write_text("{{ messages }}")
+    (tmp_path / "t.jinja").write_text("{{ messages }}", encoding="utf-8-sig")
     assert parse(f"--chat-template {tmp_path}/t.jinja").chat_template == "{{ messages }}"
+    (tmp_path / "t.jinja").write_text("")
+    with pytest.raises(UsageError, match=r"t\.jinja is empty"):
+        parse(f"--chat-template {tmp_path}/t.jinja")
 
 
 def test_the_flags_key_replaces_the_variables():
