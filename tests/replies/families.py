@@ -98,11 +98,21 @@ FAMILIES = {
 }
 
 
+def settled(parser, text=None):
+    """The pieces that this text gives, or without one the end of the reply."""
+    if text is None:
+        parser.flush()
+        return parser.take()
+    has_pieces, pieces = parser.feed(text), parser.take()
+    assert has_pieces == bool(pieces)
+    return pieces
+
+
 def parse(reply, chunks):
     """The pieces as (kind, text), with neighbours of one kind joined."""
     parser = ReplyParser(reply)
     joined = []
-    for piece in [piece for chunk in chunks for piece in parser.feed(chunk)] + parser.flush():
+    for piece in [piece for chunk in [*chunks, None] for piece in settled(parser, chunk)]:
         assert piece.text
         if piece.kind == "arguments":
             assert joined[-1][0] in ("call", "arguments")

@@ -21,7 +21,8 @@ def microseconds(family, start, tokens):
     parser.feed(start)
     began = time.process_time()
     for token in tokens:
-        parser.feed(token)
+        if parser.feed(token):
+            parser.take()
     parser.flush()
     return (time.process_time() - began) / len(tokens) * 1e6
 

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from redshard_router.text.replies import ReplyParser, Tool
-from tests.replies.families import FAMILIES, FILE, WRITE, calls_of, parse, text_of
+from tests.replies.families import FAMILIES, FILE, WRITE, calls_of, parse, settled, text_of
 
 each_family = pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
 
@@ -72,8 +72,8 @@ def test_a_reply_cut_off_anywhere_loses_no_words(family):
 @each_family
 def test_arguments_are_sent_as_they_come(family):
     parser = ReplyParser(calling(family))
-    parser.feed(family.sample[: family.sample.index("é")])
-    assert [(piece.kind, piece.text) for piece in parser.feed("abc")] == [("arguments", "abc")]
+    settled(parser, family.sample[: family.sample.index("é")])
+    assert [(piece.kind, piece.text) for piece in settled(parser, "abc")] == [("arguments", "abc")]
 
 
 @each_family
@@ -90,8 +90,8 @@ def test_only_the_first_call_is_kept_when_one_is_wanted(family):
 def test_plain_text_is_untouched_and_not_held(family):
     parser = ReplyParser(family.reply(prompt=""))
     for word in ["  Hello", " a < b", " [1]", " {x}", " <think>", "\n\nBye "]:
-        assert [(piece.kind, piece.text) for piece in parser.feed(word)] == [("content", word)]
-    assert parser.flush() == []
+        assert [(piece.kind, piece.text) for piece in settled(parser, word)] == [("content", word)]
+    assert settled(parser) == []
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral_list", "plain"])

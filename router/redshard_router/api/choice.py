@@ -10,7 +10,7 @@ from redshard_router.api.metrics import Metrics
 from redshard_router.api.types import ApiError, End, Event, ScoredToken
 from redshard_router.messages import FinishReason, Request, Score, Started
 from redshard_router.text.detokenizer import Detokenizer
-from redshard_router.text.replies import Piece, ReplyParser, merged
+from redshard_router.text.replies import ReplyParser
 from redshard_router.text.stops import StopMatcher
 
 LOWEST_LOGPROB = -9999.0
@@ -50,7 +50,6 @@ class Choice:
         self._stop_token: int | None = None
 
         self._text: list[str] = []
-        self._pieces: list[Piece] = []
         self._taken = 0
         self._scored: list[ScoredToken] = []
         self._prompt_scores: list[Score] = []
@@ -119,7 +118,8 @@ class Choice:
                 reason = "stop"
             held = self._stops.flush() if self._stops else ""
             if self._parser:
-                self._pieces += self._parser.feed(held) + self._parser.flush()
+                self._parser.feed(held)
+                self._parser.flush()
             else:
                 self._text.append(held)
             self._measure()
@@ -164,9 +164,8 @@ class Choice:
         if stops is not None and len(self.output) > self.request.min_tokens:
             text = stops.feed(text)
         if parser is not None:
-            if pieces := parser.feed(text):
-                self._pieces += pieces
-                if pieces[0].kind == "reasoning":
+            if parser.feed(text):
+                if parser.reasoned:
                     self._reasoned = len(self.output)
                 if self.asked.stream:
                     self._announce()
@@ -184,10 +183,8 @@ class Choice:
             self._generation.announce(self._take)
 
     def _take(self) -> Event:
-        text, pieces = "".join(self._text), None
-        if self._parser is not None:
-            pieces = self._pieces if len(self._pieces) < 2 else merged(self._pieces)
-            self._pieces = []
+        text = "".join(self._text)
+        pieces = None if self._parser is None else self._parser.take()
         tokens, self._taken = self.output[self._taken :], len(self.output)
         event = Event(
             self._index, text, pieces, tokens, self._scored, self._prompt_scores, self._end

@@ -11,7 +11,7 @@ from redshard_router.text.replies.formats import (
     recognise,
 )
 from redshard_router.text.replies.grammars import Unwritable, reply_grammar
-from redshard_router.text.replies.parser import ReplyParser, merged
+from redshard_router.text.replies.parser import ReplyParser
 from redshard_router.text.replies.stream import Piece
 from redshard_router.text.replies.terms import Terms, phase_after, without_reasoning
 from redshard_router.text.replies.tools import Tool, describe_tools
@@ -26,7 +26,6 @@ __all__ = [
     "Tool",
     "Unwritable",
     "describe_tools",
-    "merged",
     "phase_after",
     "recognise",
     "reply_grammar",

@@ -1,8 +1,5 @@
 """A reply's text to pieces, as it arrives."""
 
-from itertools import groupby
-from operator import attrgetter
-
 from redshard_router.text.replies.formats import HARMONY
 from redshard_router.text.replies.harmony import read_harmony
 from redshard_router.text.replies.stream import Piece, Stream, Surplus
@@ -11,7 +8,7 @@ from redshard_router.text.replies.terms import Terms
 
 
 class ReplyParser:
-    """Parses one choice. It never raises, and never takes back what it has returned."""
+    """Parses one choice. It never raises, and never takes back what it has settled."""
 
     __slots__ = ("_reader", "_stream", "done")
 
@@ -27,9 +24,19 @@ class ReplyParser:
         """How many calls have started."""
         return self._stream.calls
 
-    def feed(self, text: str) -> list[Piece]:
-        """The pieces that this text settles."""
+    @property
+    def reasoned(self) -> bool:
+        """The latest text added to the reasoning."""
+        return self._stream.reasoned
+
+    def feed(self, text: str) -> bool:
+        """Return whether there are pieces to take."""
         stream = self._stream
+        stream.reasoned = False
+        # Nearly every token can begin no marker, and need not wake the reader.
+        if (passing := stream.passing) and text and passing[1].isdisjoint(text):
+            passing[0](text)
+            return bool(stream.run)
         stream.text = stream.text[stream.at :] + text
         stream.at = 0
         try:
@@ -38,18 +45,16 @@ class ReplyParser:
             self.done = True
         if self.done:
             stream.text = ""
-        pieces, stream.pieces = stream.pieces, []
-        return pieces if len(pieces) < 2 else merged(pieces)
+        return bool(stream.run)
 
-    def flush(self) -> list[Piece]:
-        """Whatever was held back, once the reply has ended for any reason."""
+    def flush(self) -> None:
+        """Settle whatever was held back, once the reply has ended for any reason."""
         self._stream.ended = True
-        return self.feed("")
+        self.feed("")
 
-
-def merged(pieces: list[Piece]) -> list[Piece]:
-    """Joins neighbours of one kind. Calls are never neighbours, since each has arguments."""
-    return [
-        Piece(kind, "".join([piece.text for piece in run]))
-        for kind, run in groupby(pieces, attrgetter("kind"))
-    ]
+    def take(self) -> list[Piece]:
+        """What has been settled since the last time. No two neighbours are of one kind."""
+        stream = self._stream
+        stream.end_run()
+        pieces, stream.pieces = stream.pieces, []
+        return pieces

@@ -16,6 +16,7 @@ from msgspec import Struct
 _T = TypeVar("_T")
 Reader = Generator[None, None, _T]
 Sink = Callable[[str], None]
+Kind = Literal["reasoning", "content", "call", "arguments"]
 
 _SPACES = re.compile(r"[ \t\r\n]*")
 
@@ -27,7 +28,7 @@ class Piece(Struct, frozen=True, gc=False):
     nothing in between, add up to its arguments as JSON text.
     """
 
-    kind: Literal["reasoning", "content", "call", "arguments"]
+    kind: Kind
     text: str
 
 
@@ -40,14 +41,18 @@ class Surplus(Exception):
 
 
 class Stream:
-    __slots__ = ("at", "calls", "ended", "kept", "parallel", "pieces", "text")
-
     def __init__(self, *, parallel: bool) -> None:
         self.text = ""
         self.at = 0
         self.ended = False
         self.kept: list[str] = []
+        self.passing: tuple[Sink, frozenset[str]] | None = None
+        """While `until` waits and holds nothing back: its sink, and its markers' first letters."""
         self.pieces: list[Piece] = []
+        self.run: list[str] = []
+        """The texts of the next piece, which may still grow."""
+        self.kind: Kind = "content"
+        self.reasoned = False
         self.calls = 0
         self.parallel = parallel
 
@@ -57,7 +62,7 @@ class Stream:
 
     def until(self, sink: Sink, *markers: str) -> Reader[str]:
         """Send on the text before the first marker, and return that unconsumed; "" at the end."""
-        whole, whole_or_begun = _patterns(markers)
+        whole, whole_or_begun, initials = _patterns(markers)
         while True:
             text, at = self.text, self.at
             found = (whole if self.ended else whole_or_begun).search(text, at)
@@ -68,7 +73,9 @@ class Stream:
                 return found[0]
             if self.ended:
                 return ""
+            self.passing = None if found else (sink, initials)
             yield
+            self.passing = None
 
     def read(self, *markers: str) -> Reader[str]:
         """Keep and return the text before the first marker."""
@@ -78,7 +85,7 @@ class Stream:
 
     def peek(self, *markers: str) -> Reader[str]:
         """The marker that comes next, or ""."""
-        whole, whole_or_begun = _patterns(markers)
+        whole, whole_or_begun, _ = _patterns(markers)
         while not self.ended:
             found = whole_or_begun.match(self.text, self.at)
             if self.at < len(self.text) and not (found and found.lastindex):
@@ -121,13 +128,14 @@ class Stream:
             self.content(kept)
 
     def reasoning(self, text: str) -> None:
-        self.pieces.append(Piece("reasoning", text))
+        self._send("reasoning", text)
+        self.reasoned = True
 
     def content(self, text: str) -> None:
-        self.pieces.append(Piece("content", text))
+        self._send("content", text)
 
     def arguments(self, text: str) -> None:
-        self.pieces.append(Piece("arguments", text))
+        self._send("arguments", text)
 
     def call(self, name: str) -> None:
         """Commit to a call. What was kept was its framing."""
@@ -135,13 +143,29 @@ class Stream:
             raise Surplus
         self.calls += 1
         self.drop()
-        self.pieces.append(Piece("call", name))
+        self._send("call", name)
+
+    def end_run(self) -> None:
+        if self.run:
+            self.pieces.append(Piece(self.kind, "".join(self.run)))
+            self.run.clear()
+
+    def _send(self, kind: Kind, text: str) -> None:
+        """Two calls never share a run, since each has arguments."""
+        if kind != self.kind:
+            self.end_run()
+            self.kind = kind
+        self.run.append(text)
 
 
 @cache
-def _patterns(markers: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str]]:
-    """One finds the longest marker. The other first tries an unfinished one, setting a group."""
+def _patterns(markers: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str], frozenset[str]]:
+    """One finds the longest marker. The next first tries an unfinished one, setting a group."""
     whole = [re.escape(marker) for marker in sorted(markers, key=len, reverse=True) if marker]
     starts = {marker[:length] for marker in markers for length in range(1, len(marker))}
     begun = [rf"{re.escape(start)}\Z()" for start in sorted(starts)]
-    return re.compile("|".join(whole) or "(?!)"), re.compile("|".join(begun + whole) or "(?!)")
+    return (
+        re.compile("|".join(whole) or "(?!)"),
+        re.compile("|".join(begun + whole) or "(?!)"),
+        frozenset(marker[:1] for marker in markers),
+    )
