@@ -12,7 +12,7 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as otlp
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as otlp_grpc
 
 from redshard_server import flag_values
-from redshard_server.arguments import Arguments, UsageError
+from redshard_server.cli.arguments import Arguments, UsageError
 from tests.api import fake_engine
 from tests.api.command import log, serving
 from tests.api.harness import MODEL, RealServer, Server, wait_for
