@@ -1,16 +1,19 @@
 """Start-up, the engine's failures and shutdown, as an operator sees them."""
 
+import asyncio
 import fcntl
 import json
 import os
 import signal
 import socket
 import subprocess
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import openai
 import pytest
+import uvloop
 
+from redshard_router.api.server import with_copies
 from tests.api import fake_engine
 from tests.api.harness import MODEL, Server, launch, wait_for
 
@@ -38,6 +41,30 @@ def test_a_port_in_use(folder):
         port = taken.getsockname()[1]
         line = failure_to_start(folder, "--port", str(port))
     assert line.endswith(f"cannot listen on 127.0.0.1:{port}: Address already in use")
+
+
+def test_a_crowd_is_accepted_in_a_few_turns_of_the_loop():
+    accepted = []
+
+    class Arrival(asyncio.Protocol):
+        def connection_made(self, transport):
+            accepted.append(transport)
+            transport.close()
+
+    async def count_turns(stack):
+        listener, turns = socket.create_server(("127.0.0.1", 0)), 0
+        for each in with_copies([listener]):
+            server = await asyncio.get_running_loop().create_server(Arrival, sock=each)
+            stack.callback(server.close)
+        for _ in range(90):
+            stack.enter_context(socket.create_connection(listener.getsockname()))
+        while len(accepted) < 90:
+            await asyncio.sleep(0)
+            turns += 1
+        stack.close()
+        return turns
+
+    assert uvloop.run(count_turns(ExitStack())) < 10
 
 
 def test_a_missing_folder(tmp_path):

@@ -11,6 +11,13 @@ from redshard_router.api.service import Service
 # Longer than the idle limit of common clients and load balancers, so that they close first.
 _KEEP_ALIVE_SECONDS = 75
 _FAREWELL_SECONDS = 2
+_ACCEPTS_IN_A_TURN = 32
+
+
+def with_copies(listeners: list[socket.socket]) -> list[socket.socket]:
+    """libuv accepts one connection from each listener in a turn of the loop, and a turn that writes
+    to hundreds of streams takes milliseconds. With one listener, new clients queue for seconds."""
+    return listeners + [each.dup() for each in listeners for _ in range(1, _ACCEPTS_IN_A_TURN)]
 
 
 class HttpServer(uvicorn.Server):
@@ -35,6 +42,9 @@ class HttpServer(uvicorn.Server):
         super().__init__(config)
         self._engine = service.engine
         self._drain_seconds = drain_seconds
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets and with_copies(sockets))
 
     async def on_tick(self, counter: int) -> bool:
         return await super().on_tick(counter) or self._engine.stopped.done()
