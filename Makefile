@@ -11,7 +11,7 @@ CHECK_PYTHON := import sys; sys.version_info >= (3, 11) or sys.exit( \
 .PHONY: serve test lint pins env env-dev
 
 serve: env
-	$(BIN)/redshard serve "$(MODEL)" $(ARGS)
+	exec $(BIN)/redshard serve "$(MODEL)" $(ARGS)
 
 test: env-dev
 	$(BIN)/pytest $(ARGS)

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 from deploy import environment
@@ -100,6 +101,17 @@ def test_it_starts_before_any_package_is_installed():
     command = [sys.executable, "-S", "deploy/environment.py", "--help"]
     said = subprocess.check_output(command, cwd=environment.PROJECT, env={"PYTHONPATH": "server"})
     assert b"--torch" in said
+
+
+def test_a_signal_to_make_reaches_the_server(tmp_path):
+    shutil.copy(environment.PROJECT / "Makefile", tmp_path)
+    lay_out(tmp_path, {".venv/bin/redshard": "#!/bin/sh\necho $$; exec sleep 20"})
+    (tmp_path / ".venv/bin/redshard").chmod(0o755)
+    command = ["make", "--silent", "--old-file=env", "serve"]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE) as make:
+        server = psutil.Process(int(make.stdout.readline()))
+        make.terminate()
+    assert not server.is_running()
 
 
 def test_an_old_python_is_refused_before_anything_is_made(tmp_path):
