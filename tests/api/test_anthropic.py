@@ -101,6 +101,12 @@ def test_a_model_that_needs_no_parsing_writes_to_the_end_of_its_context(fake_ser
     assert reply.stop_reason == "model_context_window_exceeded"
 
 
+def test_a_limit_beyond_the_context_truncates_no_prompt_that_fits(agent):
+    fields = agent.saying("a", truncate_prompt_tokens=-1)
+    agent.anthropic.messages.create(**fields, messages=HI, max_tokens=8000)
+    assert agent.prompt == "user:Hi|assistant:"
+
+
 def test_what_claude_code_sends(agent):
     found = {"type": "tool_reference", "tool_name": "rain"}
     added = {"type": "tool_addition", "tool": {"type": "tool_reference", "name": "now"}}

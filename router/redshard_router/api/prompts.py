@@ -74,32 +74,39 @@ class PromptBuilder:
             raise ApiError(400, "the text holds a lone surrogate", field) from error
 
     def _build(self, asked: GenerationRequest) -> tuple[list[list[int]], str]:
-        context, truncation = self._limits.max_model_len, asked.truncation
-        if truncation is not None:
-            room = max(1, context - (asked.max_tokens or asked.default_max_tokens or 1))
-            keep = truncation.keep or min(room, self.max_tokens)
-            truncation = Truncation(min(keep, context), truncation.drop)
-
-        prompts, load = [], 0
+        prompts, load, truncation = [], 0, self._truncation(asked)
         for prompt in asked.prompts:
-            rendered = self._rendered(prompt)
-            prompts.append(ids := self._encode(rendered, _field(prompt), truncation))
-            if not ids:
-                raise ApiError(400, "the prompt has no tokens", _field(prompt))
-            if len(ids) >= context:
-                raise self._too_long(f"{len(ids)} tokens", _field(prompt))
-            if len(ids) > self.max_tokens:
-                why = f"a prompt has at most {self.max_tokens} tokens, and this one has {len(ids)}"
-                raise ApiError(400, why, _field(prompt))
+            rendered, field = self._rendered(prompt), _field(prompt)
+            prompts.append(ids := self._encode(rendered, field, truncation))
+            self._check_length(len(ids), field)
             load += len(ids) * asked.n * (1 + (asked.prompt_logprobs or 0))
-            if load > max(MAX_PROMPT_LOAD, context):
+            if load > max(MAX_PROMPT_LOAD, self._limits.max_model_len):
                 raise ApiError(
                     400,
                     f"the choices have over {MAX_PROMPT_LOAD} prompt tokens between them, "
                     "counting each alternative that is scored; split the request",
-                    _field(prompt),
+                    field,
                 )
         return prompts, rendered.text if isinstance(rendered, Text) else ""
+
+    def _truncation(self, asked: GenerationRequest) -> Truncation | None:
+        """With the number of tokens to keep."""
+        if (truncation := asked.truncation) is None:
+            return None
+        context = self._limits.max_model_len
+        room = context - (asked.max_tokens or asked.default_max_tokens or 1)
+        # A limit that no prompt could leave room for is cut to fit, or refused, later.
+        fitting = min(room, self.max_tokens) if room > 0 else self.max_tokens
+        return Truncation(min(truncation.keep or fitting, context), truncation.drop)
+
+    def _check_length(self, tokens: int, field: str) -> None:
+        if not tokens:
+            raise ApiError(400, "the prompt has no tokens", field)
+        if tokens >= self._limits.max_model_len:
+            raise self._too_long(f"{tokens} tokens", field)
+        if tokens > self.max_tokens:
+            why = f"a prompt has at most {self.max_tokens} tokens, and this one has {tokens}"
+            raise ApiError(400, why, field)
 
     def _rendered(self, prompt: Prompt) -> Text | list[int]:
         if isinstance(prompt, Chat):
