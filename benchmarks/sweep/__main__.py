@@ -32,7 +32,9 @@ async def time_server(server: Server, args: argparse.Namespace) -> None:
     bound = Bound(server.case, Device(args.bandwidth * 1e9, args.tflops * 1e12))
     await time_loads(server.name, server.url, args.loads, bound, watch=True)
     if server.case.features:
-        await features.compare(server.url, 1 if args.tiny else _FEATURE_CLIENTS, list(features.CASES))
+        await features.compare(
+            server.url, 1 if args.tiny else _FEATURE_CLIENTS, list(features.CASES)
+        )
 
 
 async def time_group(servers: list[Server], args: argparse.Namespace, deadline: float) -> None:

@@ -297,6 +297,22 @@ def test_requests_share_a_grammar_compiled_once_for_each_lane(monkeypatch):
     assert first.consume(1) is None and second.consume(3)
 
 
+def test_a_slow_guide_leaves_its_lane_and_keeps_its_place(monkeypatch):
+    compiled, compile_ = [], Grammars._compile
+    monkeypatch.setattr(Grammars, "_compile", lambda *own: compiled.append(1) or compile_(*own))
+    monkeypatch.setattr(grammars, "SLOW_SECONDS", -1)
+    monkeypatch.setattr(grammars, "QUICK_SECONDS", -1)
+    harness, slow = Harness(), Request(0, [1], 9, grammar=PAIRS, stop_tokens=frozenset([0]))
+    harness.run(slow)
+    assert harness.output[0] == expected_output(slow) and len(compiled) == 2
+
+
+def test_a_mask_that_fails_is_an_error_and_not_an_end():
+    harness = Harness()
+    harness.run(Request(0, [1], 9, grammar='start: "1" /[a-z]/', stop_tokens=frozenset([0])))
+    assert harness.reasons == {0: "error"} and harness.output[0] == [1]
+
+
 def test_a_long_prompt_lets_short_ones_pass_and_is_not_repeated():
     harness = Harness(pages=400, step_tokens=32)
     prompt = random.Random(0).choices(range(VOCAB), k=600)

@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate, cycle
 from weakref import WeakValueDictionary
 
@@ -30,12 +30,15 @@ class Guide:
     pool makes the mask instead, and the sequence sits out of steps until then.
     """
 
-    def __init__(self, compiled: Future[LLMatcher]) -> None:
-        self.compiled = compiled
+    def __init__(
+        self, compiled: Future[LLMatcher], recompile: Callable[[], LLMatcher], output: list[int]
+    ) -> None:
+        self.compiled, self._output = compiled, output
+        self._recompile: Callable[[], LLMatcher] | None = recompile
         self.aside: ThreadPoolExecutor | None = None
         self.mask: Future[tuple[bytes, float]] | None = None
         self.cost = 0.0
-        """The seconds of its slowest mask, fading with each one after."""
+        """The seconds of its slowest mask, fading with each step after."""
         self.stopped = False
 
     @cached_property
@@ -46,14 +49,21 @@ class Guide:
     def ready(self) -> bool:
         return bool(self.mask and self.mask.done()) if self.aside else self.compiled.done()
 
+    @property
+    def quick(self) -> bool:
+        """Whether a step can afford the masks for its drafts."""
+        return not self.aside and self.cost <= QUICK_SECONDS
+
     def consume(self, token: int) -> str | None:
         """Returns the fault, if there is one."""
+        self._output.append(token)
         self.matcher.consume_token(token)
         self.stopped = self.matcher.is_stopped()
         return self.matcher.get_error() or None if self.stopped else None
 
     def settle(self) -> None:
         """Follows the tokens of a step."""
+        self.cost *= 0.9
         if self.aside:
             self.mask = self.aside.submit(self._timed_mask)
 
@@ -62,17 +72,23 @@ class Guide:
 
         It walks a copy, as llguidance cannot roll every grammar back.
         """
-        ahead = None
+        ahead, start = None, time.thread_time()
         for place, draft in enumerate(drafts):
-            if not any(masks[place, draft // 32 :][:1] >> draft % 32 & 1):
-                return
+            if draft // 32 >= masks.shape[1] or not masks[place, draft // 32] >> draft % 32 & 1:
+                break
             ahead = ahead or self.matcher.deep_copy()
             ahead.consume_token(draft)
             fill_next_token_bitmask(ahead, masks, place + 1)
+        if (seconds := time.thread_time() - start) > SLOW_SECONDS:
+            self.cost = seconds
 
     def _timed_mask(self) -> tuple[bytes, float]:
         start = time.thread_time()
-        return self.matcher.compute_bitmask(), time.thread_time() - start
+        bits, seconds = self.matcher.compute_bitmask(), time.thread_time() - start
+        if self._recompile and seconds > QUICK_SECONDS:  # it would hold up all who share its lexer
+            self.matcher, self._recompile = self._recompile(), None
+            self.matcher.consume_tokens(self._output)
+        return bits, seconds
 
 
 class Grammars:
@@ -89,7 +105,9 @@ class Grammars:
     def start(self, grammar: str, output: Sequence[int] = ()) -> Guide:
         if (compiled := self._compiled.get(key := (grammar, next(self._lanes)))) is None:
             compiled = self._compiled[key] = self._compiler.submit(self._compile, grammar)
-        return Guide(self._compiler.submit(_advanced, compiled, output) if output else compiled)
+        if output:
+            compiled = self._compiler.submit(_advanced, compiled, output)
+        return Guide(compiled, partial(self._compile, grammar), list(output))
 
     def masks(self, drafts: dict[Guide, list[int]]) -> Masks:
         """The next call overwrites the result."""
@@ -102,7 +120,7 @@ class Grammars:
             if guide.mask:
                 (bits, seconds), guide.mask = guide.mask.result(), None
                 masks[first] = np.frombuffer(bits, np.int32, masks.shape[1])
-                guide.cost = max(seconds, 0.9 * guide.cost)
+                guide.cost = max(seconds, guide.cost)
                 pool = self._slow if seconds > SLOW_SECONDS else self._suspects
                 guide.aside = pool if guide.cost > QUICK_SECONDS else None
             else:
@@ -111,11 +129,12 @@ class Grammars:
             start = time.perf_counter()
             quick.sort(key=lambda pair: id(pair[0].compiled))  # a thread takes a run of them
             fill_next_token_bitmask_par(self._executor, [(g.matcher, at) for g, at in quick], masks)
-            for guide, first in quick if count > len(drafts) else ():
-                guide.look_ahead(drafts[guide], masks[first:])
             if (seconds := time.perf_counter() - start) > SLOW_SECONDS:
                 for guide, _ in quick:  # each is now timed alone, to find the cause
-                    guide.aside, guide.cost = self._suspects, seconds / count
+                    guide.aside, guide.cost = self._suspects, seconds / len(quick)
+        for guide, first in quick:
+            if drafts[guide]:
+                guide.look_ahead(drafts[guide], masks[first:])
         return masks
 
     def _compile(self, grammar: str) -> LLMatcher:

@@ -27,7 +27,8 @@ class Speculation:
         rows, drafting = len(counts), self.drafting
         if not (depths := [d for d in drafting.depths if rows * (d + 1) <= drafting.tokens]):
             return None
-        chances = {s: _chance(s) for s in counts if self._can_draft(s)}
+        prior = 0.5 if drafting.from_history else 0.75
+        chances = {s: _chance(s, prior) for s in counts if self._can_draft(s)}
         depth, shape = depths[0], None
         if len(drafting.depths) > 1:
             chances = {s: chance for s, chance in chances.items() if chance > _LEAST_CHANCE}
@@ -76,7 +77,7 @@ class Speculation:
         return seconds if self._steps - step < STALE else 0.0
 
     def _can_draft(self, sequence: Sequence) -> bool:
-        if sequence.guide and sequence.guide.aside:
+        if sequence.guide and not sequence.guide.quick:
             return False
         if not self.drafting.from_history:
             return True
@@ -84,7 +85,10 @@ class Speculation:
         return history.rfind(history[-MATCH * TOKEN_BYTES :], 0, -TOKEN_BYTES) >= 0
 
 
-def _chance(sequence: Sequence) -> float:
-    """That its next draft is right. Each call fades the record, so none is given up for good."""
+def _chance(sequence: Sequence, prior: float) -> float:
+    """That its next draft is right. Each call fades the record, so none is given up for good.
+
+    A draft model's `prior` is high, since at even odds it would never be worth a try.
+    """
     sequence.right, sequence.tried = 0.98 * sequence.right, 0.98 * sequence.tried
-    return (sequence.right + 0.5) / (sequence.tried + 1)
+    return (sequence.right + prior) / (sequence.tried + 1)
