@@ -10,8 +10,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from redshard_kernels.twins import TorchOps
 from redshard_router.messages import Request
 from redshard_router.settings import StartupError
+from redshard_server.models.generic.shortcuts import take_shortcuts
 from tests.api.harness import MODEL, RealServer
 from tests.models.common import greedy, random_model
 from tests.models.sweep import small_engine, small_model, worst_error
@@ -85,6 +87,27 @@ def test_a_model_that_would_run_wrongly_is_refused(kind, tmp_path):
     saved(tmp_path, kind, **changes)
     with pytest.raises(StartupError, match=reason):
         small_engine(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("formula", "taken"),
+    [
+        (lambda x, w: w * x * (x.square().mean(-1, True) + 1e-5).rsqrt(), True),
+        (lambda x, w: (1 + w) * x * (x.square().mean(-1, True) + 1e-5).rsqrt(), True),
+        (lambda x, w: w * x / (x.square().mean(-1, True).sqrt() + 1e-5), False),
+        (lambda x, w: torch.layer_norm(x, w.shape, w), False),
+    ],
+)
+def test_a_norm_is_replaced_for_what_it_does_and_not_for_its_name(formula, taken):
+    class OwnRMSNorm(torch.nn.RMSNorm):
+        def forward(self, x):
+            return formula(x, self.weight)
+
+    norm, x = OwnRMSNorm(48, eps=1e-5), torch.randn(2, 3, 48).transpose(0, 1)
+    norm.weight.data.normal_()
+    take_shortcuts(norm, TorchOps(), torch.float32)
+    assert ("forward" in vars(norm)) == taken
+    torch.testing.assert_close(norm(x), formula(x, norm.weight))
 
 
 def test_the_context_ends_where_rope_would_follow_the_longest_request(tmp_path):

@@ -19,6 +19,7 @@ from redshard_server.models.formats.stored import FLOATS, open_checkpoint
 from redshard_server.models.generic import probe
 from redshard_server.models.generic.interface import Unsuitable
 from redshard_server.models.generic.model import TransformersModel
+from redshard_server.models.generic.shortcuts import take_shortcuts
 from redshard_server.models.generic.survey import survey
 from redshard_server.models.place import Place
 
@@ -81,6 +82,7 @@ class TransformersCheckpoint:
                 model.capturable = not probe.waits_for_device(model)
                 if not model.capturable:
                     log.info("No graphs are used, as the model's code waits for the GPU")
+            take_shortcuts(network, ops, dtype)
         return model
 
     def _load(self, dtype: torch.dtype) -> Any:

@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
-from redshard_kernels import paging
 from redshard_kernels.twins import TorchOps
 from redshard_server.models.base import ForwardBatch
 from redshard_server.models.config import ModelConfig
@@ -35,6 +34,7 @@ class TransformersModel:
         self.vocabulary = Span.all(config.vocab)
         self.capturable = False
         self._body, self._output = network.get_submodule(survey.body), survey.output
+        self._rope = torch.empty(config.max_length, 0, device=self.device)  # the model turns heads
         use_attention(network, _NAME)
 
     @property
@@ -60,8 +60,9 @@ class TransformersModel:
             _: nn.Module, query: Tensor, key: Tensor, value: Tensor, *mask: None, **options: Any
         ) -> tuple[Tensor, None]:
             layer = next(layers)
-            q, k, v = (self._by_token(heads, x.dtype) for heads in (query, key, value))
-            paging.store(layer.cache, layer.inputs.slots, k, v)
+            parts = [self._by_token(heads, x.dtype) for heads in (query, key, value)]
+            qkv = torch.cat(parts, dim=1).flatten(1).contiguous()
+            q = self.ops.rope_and_cache(qkv, None, self._rope, layer.inputs, layer.cache)
             out = layer.attend(q.contiguous(), softmax(query, options)).view(1, *q.shape)
             return out[..., : value.shape[-1]].to(value.dtype).contiguous(), None
 
