@@ -5,11 +5,10 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import msgspec
+from typing import NamedTuple
 
 from redshard_router.settings import StartupError
+from redshard_router.text.files import read_config
 from redshard_server.bench.errors import BenchError
 from redshard_server.bench.flags import DTYPE_BYTES
 from redshard_server.models.config_file import LINEAR, ConfigFile
@@ -67,13 +66,11 @@ def read_shape(model: str, dtype: str | None) -> Shape:
 
 def _read_config(model: str) -> ConfigFile:
     try:
-        text = _find_config(model).read_text(encoding="utf-8-sig")
-        raw = msgspec.json.decode(text, type=dict[str, Any])
+        if not (raw := read_config(_find_config(model))):
+            raise BenchError(f"cannot read the config.json of {model}: it is missing or empty")
         config = parse_file(raw, model, family_of(raw, model))
     except StartupError as error:
         raise BenchError(str(error)) from error
-    except (OSError, ValueError) as error:
-        raise BenchError(f"cannot read the config.json of {model}: {error}") from error
     if raw.get("quantization_config"):
         raise BenchError(f"{model} is quantised, so its shape does not give its size")
     if config.experts:
