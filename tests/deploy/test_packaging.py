@@ -27,4 +27,4 @@ def test_the_wheel_holds_the_typed_packages_and_the_command(tmp_path):
         assert {source.relative_to(PROJECT / folder).as_posix() for source in sources} <= names
     assert {f"redshard_router/api/ui/page.{kind}" for kind in ("html", "css", "js")} <= names
     module, _ = entry_points["console_scripts"]["redshard"].split(":")
-    assert f"{module.replace('.', '/')}.py" in names
+    assert f"{module.replace('.', '/')}/__init__.py" in names
