@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from redshard_router.messages import Failed, Start, ToApi
 from redshard_router.settings import Settings, StartupError
 from redshard_router.wire import Unframer, frame
-from redshard_server.arguments import UsageError
+from redshard_server.cli.arguments import UsageError
 from redshard_server.engine_process import ChildEngine
 from redshard_server.hub import resolve
 from redshard_server.parallel.processes import die_with_parent
