@@ -29,7 +29,8 @@ def prompt_of(length):
 
 @pytest.mark.filterwarnings("ignore:.*_pattern keys")
 @pytest.mark.parametrize("family", ["qwen3", "llama-biased", "phi3", "gemma3", "hybrid"])
-def test_adapters_in_one_batch_each_match_peft(family, tmp_path):
+def test_adapters_in_one_batch_each_match_peft(family, tmp_path, monkeypatch):
+    monkeypatch.setattr("redshard_router.engine.adapters.LOAD_BYTES", 20_000)  # a few modules
     base = hybrid_model() if family == "hybrid" else random_model(family)
     base.save_pretrained(tmp_path)
     tuned = {name: fine_tuned(base, tmp_path / name, **kind) for name, kind in KINDS.items()}

@@ -7,21 +7,34 @@ import pytest
 
 from redshard_router.engine import adapters
 from redshard_router.messages import Adapter, Request
+from redshard_router.peft import Matrix, Module
 from tests.engine.fake_worker import VOCAB, expected_output
 from tests.engine.test_scheduler import Harness
+
+MODULES = 5
+HALF = Matrix("F16", (1, 1), bytearray(adapters.LOAD_BYTES // 2))
+
+
+def modules_of(adapter):
+    """Each is named after the adapter, and is as large as a short step takes."""
+    return {f"{adapter.digest}{n}": Module(HALF, HALF, 1.0) for n in range(MODULES)}
 
 
 class Slotted(Harness):
     def __init__(self, **sizes):
         super().__init__(**sizes)
-        self.held, self.loaded, forward = {}, [], self.worker.forward
+        self.held, self.loaded, self.sent, forward = {}, [], [], self.worker.forward
 
         def checked(plan):
-            self.held |= plan.loads
-            self.loaded += plan.loads.values()
+            self.sent.append(sum(len(load.modules) for load in plan.loads))
+            for load in plan.loads:
+                if load.first:
+                    self.held[load.slot] = []
+                    self.loaded.append(next(iter(load.modules))[:-1])
+                self.held[load.slot] += load.modules
             wanted = {s.row: s.request.adapter for s in self.scheduler.running}
             for row, slot in zip(plan.rows, plan.adapters or [-1] * len(plan.rows), strict=True):
-                assert self.held.get(slot) == (wanted[row] and wanted[row].digest)
+                assert self.held.get(slot) == (wanted[row] and list(modules_of(wanted[row])))
             forward(plan)
 
         self.worker.forward = checked
@@ -29,13 +42,13 @@ class Slotted(Harness):
 
 @pytest.fixture(autouse=True)
 def files(monkeypatch):
-    """An adapter's contents are its digest. Reading "slow" waits for the event."""
+    """Reading "slow" waits for the event."""
 
     def read(adapter):
         if adapter.digest == "gone":
             raise FileNotFoundError("no such file")
         assert adapter.digest != "slow" or done.wait(60)
-        return adapter.digest
+        return modules_of(adapter)
 
     done = threading.Event()
     monkeypatch.setattr(adapters, "_read_again", read)
@@ -93,6 +106,21 @@ def test_a_stream_of_requests_for_loaded_adapters_starves_nobody():
             break
     assert engine.reasons[8] == "length"
     assert any(started > 8 for started in list(engine.cached)[: list(engine.cached).index(8)])
+
+
+def test_an_adapter_arrives_at_once_on_an_idle_device_and_bit_by_bit_beside_streams():
+    engine = Slotted(adapters=2)
+    engine.run(request(0, "a"))
+    assert engine.sent[0] == MODULES
+    engine.add(request(1, None, max_tokens=60))
+    engine.step()
+    engine.sent.clear()
+    engine.add(request(2, "b"))
+    engine.step()
+    engine.scheduler.adapters._reader.submit(int).result()
+    engine.run()
+    assert [count for count in engine.sent if count] == [1] * MODULES
+    assert list(engine.reasons) == [0, 2, 1]
 
 
 def test_a_slow_file_holds_up_nobody_else(files):

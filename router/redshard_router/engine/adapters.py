@@ -1,17 +1,21 @@
 """Lends the device's few adapter slots to the adapters that requests name."""
 
+import math
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, islice
 from operator import attrgetter
 from pathlib import Path
 
+from redshard_router.engine.plan import Load
 from redshard_router.engine.sequence import Sequence
 from redshard_router.messages import Adapter, Request
 from redshard_router.peft import Module, digest_of, read_adapter
 from redshard_router.settings import StartupError
 
+LOAD_BYTES = 6 << 20
+"""Of adapters, the host can upload about this much while the device runs a short step."""
 _NEED = attrgetter("users", "last_used")
 
 
@@ -20,7 +24,9 @@ class _Slot:
     index: int
     digest: str | None = None
     reading: Future[dict[str, Module]] | None = None
-    """Until the adapter has gone into a plan."""
+    """Until all of the adapter has gone into plans."""
+    sent: int = 0
+    """How many of its modules have."""
     users: int = 0
     last_used: int = 0
 
@@ -31,15 +37,16 @@ class AdapterSlots:
     def __init__(self, slots: int) -> None:
         self._slots = [_Slot(index) for index in range(slots)]
         self._by_digest: dict[str | None, _Slot] = {}
-        self._loads: dict[int, dict[str, Module]] = {}
+        self._loads: list[Load] = []
         self._clock = count(1)
         self._reader = ThreadPoolExecutor(1)
 
-    def startable(self, waiting: Iterable[Sequence]) -> Iterator[Sequence]:
+    def startable(self, waiting: Iterable[Sequence], idle: bool) -> Iterator[Sequence]:
         """Those that need not wait for an adapter. Reading begins for the ones passed over.
 
         Each has first claim on a slot before those behind it. If that slot is in use it gets no
-        new users, so it drains and nobody starves.
+        new users, so it drains and nobody starves. Unless the device is `idle`, an adapter goes
+        to it a little with each step, so that no stream stalls.
         """
         unclaimed, claims = dict.fromkeys(self._slots), dict[str, _Slot | None]()
         for sequence in waiting:
@@ -48,7 +55,9 @@ class AdapterSlots:
                 continue
             if adapter.digest not in claims:
                 claims[adapter.digest] = self._claim(adapter, unclaimed)
-            if (slot := claims[adapter.digest]) and (not slot.reading or slot.reading.done()):
+            if not (slot := claims[adapter.digest]):
+                continue
+            if not slot.reading or (slot.reading.done() and (idle or slot.reading.exception())):
                 yield sequence
 
     def fault(self, request: Request) -> str | None:
@@ -65,9 +74,7 @@ class AdapterSlots:
         if request.adapter:
             slot = self._by_digest[request.adapter.digest]
             slot.users += 1
-            if slot.reading:
-                self._loads[slot.index] = slot.reading.result()
-                slot.reading = None
+            self._send(slot, math.inf)
 
     def release(self, request: Request) -> None:
         if request.adapter:
@@ -76,12 +83,34 @@ class AdapterSlots:
             if not slot.users:
                 slot.last_used = next(self._clock)
 
-    def of_step(self, entries: list[Sequence]) -> tuple[list[int], dict[int, dict[str, Module]]]:
-        """`StepPlan.adapters` and `loads`."""
+    def of_step(self, entries: list[Sequence]) -> list[int]:
+        """`StepPlan.adapters`."""
         if not (self._slots and any(adapters := [entry.request.adapter for entry in entries])):
-            return [], {}
-        loads, self._loads = self._loads, {}
-        return [self._by_digest[a.digest].index if a else -1 for a in adapters], loads
+            return []
+        return [self._by_digest[a.digest].index if a else -1 for a in adapters]
+
+    def take_loads(self, length: float) -> list[Load]:
+        """For a step that lasts as long as so many short ones."""
+        room = LOAD_BYTES * length
+        for slot in self._slots:
+            room = self._send(slot, room)
+        loads, self._loads = self._loads, []
+        return loads
+
+    def _send(self, slot: _Slot, room: float) -> float:
+        """Adds a load of about so many bytes, if the slot has one. Returns the room left."""
+        if room <= 0 or not slot.reading or not slot.reading.done() or slot.reading.exception():
+            return room
+        modules = slot.reading.result()
+        self._loads.append(load := Load(slot.index, not slot.sent, {}))
+        for name, module in islice(modules.items(), slot.sent, None):
+            load.modules[name] = module
+            if (room := room - len(module.a.data) - len(module.b.data)) <= 0:
+                break
+        slot.sent += len(load.modules)
+        if slot.sent == len(modules):
+            slot.reading = None
+        return room
 
     def _claim(self, adapter: Adapter, unclaimed: dict[_Slot, None]) -> _Slot | None:
         """Takes a slot out of `unclaimed`, and returns it unless it must drain first."""
@@ -99,7 +128,7 @@ class AdapterSlots:
         self._by_digest.pop(slot.digest, None)
         if slot.reading:
             slot.reading.cancel()
-        slot.digest, slot.reading, slot.last_used = None, None, 0
+        slot.digest, slot.reading, slot.sent, slot.last_used = None, None, 0, 0
         if adapter:
             slot.digest, slot.reading = adapter.digest, self._reader.submit(_read_again, adapter)
             self._by_digest[adapter.digest] = slot

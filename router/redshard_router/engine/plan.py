@@ -85,6 +85,14 @@ class Scoring(Struct):
     top: int
 
 
+class Load(Struct):
+    """Some modules of an adapter, for its slot. The first of its loads empties the slot."""
+
+    slot: int
+    first: bool
+    modules: dict[str, Module]
+
+
 class StepPlan(Struct):
     """One forward pass. Entry `i` computes `counts[i]` tokens of `rows[i]`, from `starts[i]`."""
 
@@ -113,8 +121,8 @@ class StepPlan(Struct):
     """Each entry's tokens up to its first, for a pipeline, whose early stages see none drawn."""
     adapters: list[int] = []
     """Each entry's adapter slot, or -1 for none. Empty if none has one."""
-    loads: dict[int, dict[str, Module]] = {}
-    """The adapters that go into slots before the pass."""
+    loads: list[Load] = []
+    """These precede the pass."""
     drafts: list[int] = []
     """How many of each entry's tokens the worker is to guess. If any, all entries are sampled."""
     slack: int = 0

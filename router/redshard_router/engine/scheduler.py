@@ -141,7 +141,8 @@ class Scheduler:
             held = (pool.size - pool.available) * capacity.page_bytes
             step.read_bytes = capacity.weight_bytes + held
         plan.admissions = admissions
-        plan.adapters, plan.loads = self.adapters.of_step(step.entries)
+        plan.adapters = self.adapters.of_step(step.entries)
+        plan.loads = self.adapters.take_loads(max(1, sum(plan.counts) / capacity.free_tokens))
         if self.tables.states:
             plan.copies = self.tables.states.take_copies()
         return plan
@@ -207,7 +208,7 @@ class Scheduler:
         """Passes over sequences whose grammar or adapter is busy, and fails those whose is bad."""
         while True:
             ready = (s for s in self.waiting if not s.guide or s.guide.ready)
-            if not (sequence := next(self.adapters.startable(ready), None)):
+            if not (sequence := next(self.adapters.startable(ready, not self.running), None)):
                 return None
             if sequence.guide and (fault := sequence.guide.compiled.exception()):
                 self._refuse_grammar(sequence, str(fault))

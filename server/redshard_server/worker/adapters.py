@@ -1,7 +1,8 @@
 """The device's adapter slots: this rank's part of each adapter, and which tokens use which."""
 
-from collections.abc import Mapping, Sequence
-from typing import cast
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -12,16 +13,27 @@ from redshard_kernels.attention.base import Ints
 from redshard_kernels.linear import Linear
 from redshard_kernels.lora import BOOST, RANK_BLOCK, Bank, TorchLora, tile_table
 from redshard_kernels.twins import TorchOps
+from redshard_router.engine.plan import Load
 from redshard_router.messages import AdapterRoom
-from redshard_router.peft import Matrix, Module, short_name
+from redshard_router.peft import Matrix, short_name
 from redshard_server.models.base import Model
 from redshard_server.models.config import ModelConfig
+from redshard_server.models.formats.stored import upload
 from redshard_server.models.llama import Llama
 from redshard_server.models.load import Checkpoint
-from redshard_server.models.place import Place
+from redshard_server.models.place import Place, Span
 from redshard_server.models.weights import Weights
 
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
+
+class _Home(NamedTuple):
+    """Where a part of a module goes, in each slot."""
+
+    a: Tensor
+    b: Tensor
+    inputs: Span
+    rows: Span
 
 
 class DeviceAdapters(AdaptedOps):
@@ -39,6 +51,7 @@ class DeviceAdapters(AdaptedOps):
         self.modules: dict[str, tuple[int, int]] = {}
         """This stage's part of `Ready.adaptable`."""
         self._banks: dict[int, Bank | None] = {-1: None}
+        self._homes = defaultdict[str, list[_Home]](list)
         self._ranks = [0] * room.slots
 
     def table(self, slots: Sequence[int], counts: Sequence[int], tokens: int) -> Ints:
@@ -46,19 +59,22 @@ class DeviceAdapters(AdaptedOps):
         each = np.array([*slots, -1]).repeat([*counts, tokens - sum(counts)])
         return tile_table(each, self._ranks)
 
-    def load(self, slot: int, modules: Mapping[str, Module]) -> None:
-        self._ranks[slot] = max(module.a.shape[0] for module in modules.values())
-        for key, bank in self._banks.items():
-            if not bank:
-                continue
-            parts, inputs = self.weights.linears[key]
-            bs = bank.b[slot].zero_().split(bank.sizes, dim=1)
-            for (name, rows), a, b in zip(parts, bank.a[slot].zero_(), bs, strict=True):
-                if module := modules.get(short_name(name)):
-                    rank = module.a.shape[0]
-                    a[:rank] = self._upload(module.a)[:, inputs.start : inputs.stop]
-                    own = self._upload(module.b)[rows.start : rows.stop].float()
-                    torch.mul(own.T, module.scale * BOOST, out=b[:rank])
+    def load(self, load: Load) -> None:
+        slot = load.slot
+        if load.first:
+            self._ranks[slot] = 0
+            banks = filter(None, self._banks.values())
+            if held := [half[slot] for bank in banks for half in (bank.a, bank.b)]:
+                torch._foreach_zero_(held)
+        for name, module in load.modules.items():
+            rank = module.a.shape[0]
+            self._ranks[slot] = max(self._ranks[slot], rank)
+            for a, b, inputs, rows in self._homes.get(name, ()):
+                a[slot, :rank] = self._upload(
+                    module.a, slice(None), slice(inputs.start, inputs.stop)
+                )
+                own = self._upload(module.b, slice(rows.start, rows.stop)).float()
+                torch.mul(own.T, module.scale * BOOST, out=b[slot, :rank])
 
     def bank(self, linear: Linear) -> Bank | None:
         if linear.key not in self._banks:
@@ -77,11 +93,14 @@ class DeviceAdapters(AdaptedOps):
             torch.empty(shape, dtype=self.weights.dtype, device=self.weights.device)
             for shape in ((slots, len(parts), rank, inputs.size), (slots, rank, linear.outputs))
         )
+        each = zip(parts, a.unbind(1), b.split(sizes, dim=2), strict=True)
+        for (name, rows), own_a, own_b in each:
+            self._homes[short_name(name)].append(_Home(own_a, own_b, inputs, rows))
         return Bank(a, b, sizes)
 
-    def _upload(self, matrix: Matrix) -> Tensor:
+    def _upload(self, matrix: Matrix, *part: slice) -> Tensor:
         stored = torch.frombuffer(matrix.data, dtype=_DTYPES[matrix.dtype]).view(matrix.shape)
-        return stored.to(self.weights.device, non_blocking=True)
+        return upload(stored[part], self.weights.device)
 
 
 def with_adapters(checkpoint: Checkpoint, room: AdapterRoom | None) -> Checkpoint:

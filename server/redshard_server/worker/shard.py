@@ -114,10 +114,11 @@ class ShardWorker:
             for window in self._windows
         ]
         tiles = []
-        if self.adapters and plan.adapters:
-            for slot, modules in plan.loads.items():
-                self.adapters.load(slot, modules)
-            tiles = [self.adapters.table(plan.adapters, plan.counts, tokens)]
+        if self.adapters:
+            for load in plan.loads:
+                self.adapters.load(load)
+            if plan.adapters:
+                tiles = [self.adapters.table(plan.adapters, plan.counts, tokens)]
         own = [*self.picker.tables(plan, layout), entries, pages]
         self._step = plan, layout, self._forward(tokens, own, prepared, tiles, plan)
 
