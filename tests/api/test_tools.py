@@ -166,6 +166,34 @@ def test_refusals(agent, fields, param):
     assert agent.refusal(CHAT, {"messages": HI, "tools": TOOLS} | fields)["error"]["param"] == param
 
 
+def nested(levels):
+    return json.loads('{"a": ' * levels + "1" + "}" * levels)
+
+
+def past(arguments):
+    return [{"role": "assistant", "tool_calls": [function("f", arguments=arguments) | {"id": "1"}]}]
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"tools": [function("f", parameters=nested(65))]}, "tools[0].function.parameters"),
+        ({"messages": past(nested(65))}, "messages[0].tool_calls[0].function.arguments"),
+        ({"documents": [nested(65)]}, "documents[0]"),
+        ({"chat_template_kwargs": nested(65)}, "chat_template_kwargs"),
+    ],
+)
+def test_json_for_the_template_has_a_limited_depth(agent, fields, param):
+    error = agent.refusal(CHAT, {"messages": HI} | fields)["error"]
+    assert error["param"] == param and "64 levels" in error["message"]
+
+
+@pytest.mark.parametrize("levels", [64, 65])
+def test_arguments_that_are_nested_too_deeply_reach_the_template_as_text(agent, levels):
+    ask(agent, messages=past(json.dumps(nested(levels))), max_tokens=1)
+    assert ("invalid_json" in agent.prompt) == (levels > 64)
+
+
 def render(folder, chat, **settings):
     return ChatRenderer(folder, Tokenizer(folder), Settings(model="", **settings)).render(chat)
 

@@ -16,6 +16,7 @@ from pydantic_core import PydanticCustomError
 from redshard_router.api.requests import MAX_N
 from redshard_router.api.types import ApiError
 from redshard_router.messages import MAX_TOP_LOGPROBS
+from redshard_router.text.conversations import shallow
 from redshard_router.text.grammars import Constraint
 
 MAX_MESSAGES = 16384
@@ -54,6 +55,7 @@ Penalty = Loose[Annotated[float, Field(ge=-2, le=2)]]
 Seed = Loose[Annotated[int, Field(ge=-(2**63), lt=2**64)]]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
 Stops = Annotated[list[Stop], Field(max_length=MAX_STOPS, fail_fast=True)]
+JsonObject = Annotated[dict[str, Any], AfterValidator(shallow)]
 JsonSchema = dict[str, Any] | str
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
@@ -89,7 +91,7 @@ class Variant(Schema):
 
 
 class TemplateFields(Schema):
-    chat_template_kwargs: dict[str, Any] | None = None
+    chat_template_kwargs: JsonObject | None = None
 
     def variables(self) -> dict[str, Any]:
         variables = dict(self.chat_template_kwargs or {})

@@ -9,15 +9,27 @@ import msgspec
 Message = Mapping[str, Any]
 """As OpenAI shapes it, with `content` as one string and tool arguments as JSON text."""
 
+MAX_DEPTH = 64
+"""Of the JSON that a template is given. Indenting it takes room in proportion to its depth."""
+
 _INSTRUCTING = ("system", "developer")
 
 
 def parse_arguments(text: str) -> dict[str, Any]:
     """A model can write broken arguments, and the conversation must be able to go on."""
     try:
-        return msgspec.json.decode(text or "{}", type=dict[str, Any])
+        return shallow(msgspec.json.decode(text or "{}", type=dict[str, Any]))
     except (ValueError, RecursionError):
         return {"invalid_json": text}
+
+
+def shallow(document: dict[str, Any]) -> dict[str, Any]:
+    level: list[Any] = [document]
+    for _ in range(MAX_DEPTH):
+        inner = (each.values() if type(each) is dict else each for each in level)
+        if not (level := [v for values in inner for v in values if type(v) in (dict, list)]):
+            return document
+    raise ValueError(f"it is nested over {MAX_DEPTH} levels deep")
 
 
 def with_instructions(messages: Sequence[Message], text: str) -> list[Message]:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import ConfigDict, Field
 
@@ -10,6 +10,7 @@ from redshard_router.api.anthropic.signatures import hidden_in
 from redshard_router.api.fields import (
     Effort,
     Items,
+    JsonObject,
     OutputFormat,
     Schema,
     TemplateFields,
@@ -45,8 +46,8 @@ class ToolDefinition(Schema):
     type: Literal["custom"] | None = None
     name: ToolName
     description: str | None = None
-    input_schema: dict[str, Any]
-    input_examples: Items[dict[str, Any]] | None = None
+    input_schema: JsonObject
+    input_examples: Items[JsonObject] | None = None
     strict: bool | None = None
     defer_loading: bool | None = None
 
@@ -112,7 +113,7 @@ class Block(Variant):
     signature: str | None = None
     id: str = ""
     name: str = ""
-    input: dict[str, Any] | None = None
+    input: JsonObject | None = None
     tool_use_id: str = ""
     content: str | Items[ResultPart] | None = None
     is_error: bool | None = None

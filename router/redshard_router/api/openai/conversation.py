@@ -1,10 +1,10 @@
 """The fields that describe a conversation, and their translation to a `Chat`."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import AliasChoices, Field
 
-from redshard_router.api.fields import Effort, Items, Schema, TemplateFields, Turns
+from redshard_router.api.fields import Effort, Items, JsonObject, Schema, TemplateFields, Turns
 from redshard_router.api.tools import ToolList, ToolName, choose_tools, past_call, require_tool
 from redshard_router.api.types import ApiError, Chat, ToolUse
 from redshard_router.text.chat_template import Ending
@@ -19,7 +19,7 @@ class TextPart(Schema):
 
 class Function(Schema):
     name: str
-    arguments: str | dict[str, Any] = ""
+    arguments: JsonObject | str = ""
 
 
 class ToolCall(Schema):
@@ -57,7 +57,7 @@ class FunctionDefinition(Schema):
     name: ToolName
     description: str | None = None
     # TGI's own name for them is the second.
-    parameters: dict[str, Any] | None = Field(
+    parameters: JsonObject | None = Field(
         default=None, validation_alias=AliasChoices("parameters", "arguments")
     )
     strict: bool | None = None
@@ -87,7 +87,7 @@ class Conversation(TemplateFields):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     add_special_tokens: bool | None = None
-    documents: Items[dict[str, Any]] | None = None
+    documents: Items[JsonObject] | None = None
     tools: ToolList[FunctionTool] | None = None
     tool_choice: ToolName | ToolChoice | None = None
     """A mode or, as TGI allows, the name of a tool."""

@@ -1,11 +1,11 @@
 """The Responses API's tools, as the plain functions that a model knows."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 from msgspec import Struct
 
-from redshard_router.api.fields import Schema, Variant
+from redshard_router.api.fields import JsonObject, Schema, Variant
 from redshard_router.api.tools import ToolList, ToolName
 from redshard_router.api.types import ApiError
 from redshard_router.text.conversations import paragraphs
@@ -36,7 +36,7 @@ class ToolDefinition(Variant):
 
     name: ToolName = ""
     description: str | None = None
-    parameters: dict[str, Any] | None = None
+    parameters: JsonObject | None = None
     strict: bool | None = None
     format: InputFormat | None = None
     tools: "ToolList[ToolDefinition] | None" = None
