@@ -189,6 +189,7 @@ def test_the_edges_of_the_context(fake_server):
         (CHAT, {"guided_regex": "a", "ignore_eos": True}, "ignore_eos"),
         (CHAT, {"guided_regex": "a", "min_tokens": 1}, "min_tokens"),
         (CHAT, {"guided_regex": "a", "guided_choice": ["a"]}, "guided_choice"),
+        (CHAT, {"guided_json": {"description": "x" * 2**19}, "n": 128}, "guided_json"),
         (CHAT, {"guided_choice": []}, "guided_choice"),
         (CHAT, {"guided_json": {"not": {}}}, "guided_json"),
         (CHAT, {"structured_outputs": {"regexp": "a"}}, "structured_outputs.regexp"),

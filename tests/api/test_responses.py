@@ -140,6 +140,11 @@ def test_what_is_enforced(agent, fields):
     assert "place" in agent.request["grammar"]
 
 
+def namespace(name, count, **fields):
+    tools = [{"type": "function", "name": f"f{at}"} for at in range(count)]
+    return {"type": "namespace", "name": name, "tools": tools, **fields}
+
+
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
@@ -152,6 +157,8 @@ def test_what_is_enforced(agent, fields):
             "input[0].content[0].type",
         ),
         ({"tools": [{"type": "web_search"}]}, "tools"),
+        ({"tools": [namespace("n", 1, description="x" * 65537)]}, "tools"),
+        ({"tools": [namespace("a", 1024), namespace("b", 1)]}, "tools"),
         ({"previous_response_id": "resp_1"}, "previous_response_id"),
         ({"background": True}, "background"),
         ({"truncation": "auto"}, "truncation"),

@@ -141,6 +141,13 @@ def test_the_client_raises_the_matching_error(client, stream):
         list(client.text_generation("a", seed=fake_engine.FAIL, stream=stream))
 
 
+def test_a_long_input_is_not_repeated_in_many_sequences(fake_server):
+    asked = {"truncate": 1, "max_new_tokens": 1, "best_of": 128, "do_sample": True}
+    for full, status in ((False, 200), (True, 422)):
+        reply = generate(fake_server, "a " * 300_000, return_full_text=full, **asked)
+        assert reply.status_code == status
+
+
 def test_a_wrong_method_has_tgis_shape(fake_server):
     reply = fake_server.http.get("/generate")
     assert (reply.status_code, reply.json()["error"]) == (405, "Method Not Allowed")

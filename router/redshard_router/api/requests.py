@@ -13,6 +13,8 @@ from redshard_router.text.defaults import GenerationDefaults
 
 MAX_N = 128
 MAX_CHOICES = 1024
+MAX_REPEATED_CHARACTERS = 1 << 26
+"""Of text that each choice has a copy of, summed over the choices."""
 
 # Odd, and far from small numbers, so that the choices of seeds 1, 2 and 3 share no seed.
 SEED_STRIDE = 0x9E3779B97F4A7C15
@@ -50,6 +52,7 @@ class RequestBuilder:
         adapter: Adapter | None,
     ) -> list[Request]:
         """One for each choice. The first has the seed that was asked for."""
+        check_repeated(grammar or "", asked.n * len(prompts), asked.grammar_field)
         sampling = self._sampling(asked)
         stop_tokens = frozenset(asked.stop_token_ids).union(() if asked.ignore_eos else self.eos)
         return [
@@ -105,6 +108,12 @@ class RequestBuilder:
 def check_ids(ids: Iterable[int], limits: Ready, field: str) -> None:
     if max(ids, default=0) >= limits.vocab_size:
         raise ApiError(400, f"the model's token ids go from 0 to {limits.vocab_size - 1}", field)
+
+
+def check_repeated(text: str, choices: int, field: str) -> None:
+    if len(text) * choices > MAX_REPEATED_CHARACTERS:
+        why = f"it is too long to repeat for {choices} choices; split the request"
+        raise ApiError(400, why, field)
 
 
 def _given(value: Value | None, default: Value) -> Value:

@@ -1,6 +1,7 @@
 """The body of /v1/responses, and its translation to a `GenerationRequest`."""
 
 from functools import cached_property
+from itertools import islice
 from typing import Literal
 
 from msgspec.structs import replace
@@ -16,7 +17,7 @@ from redshard_router.api.openai_responses.tools import (
     full_name,
     functions_of,
 )
-from redshard_router.api.tools import ToolList, ToolMode, choose_tools, require_tool
+from redshard_router.api.tools import MAX_TOOLS, ToolList, ToolMode, choose_tools, require_tool
 from redshard_router.api.types import ApiError, Chat, GenerationRequest, ToolUse
 from redshard_router.api.unsupported import ONE_PLAIN_CHOICE, Neutral, refuse_unsupported
 from redshard_router.text.conversations import Message
@@ -55,7 +56,8 @@ class ResponsesBody(GenerationBody, fields.TemplateFields):
     def functions(self) -> list[Function]:
         items = [] if isinstance(self.input, str) else self.input
         added = [tool for item in items for tool in item.tools or ()]
-        return list(functions_of([*(self.tools or ()), *added]))
+        # One too many is enough for the request to be refused.
+        return list(islice(functions_of([*(self.tools or ()), *added]), MAX_TOOLS + 1))
 
     def translate(self) -> GenerationRequest:
         extra = self.model_extra or {}

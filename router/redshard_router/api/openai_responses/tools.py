@@ -6,7 +6,8 @@ from typing import ClassVar, Literal
 from msgspec import Struct
 
 from redshard_router.api.fields import JsonObject, Schema, Variant
-from redshard_router.api.tools import ToolList, ToolName
+from redshard_router.api.requests import MAX_REPEATED_CHARACTERS
+from redshard_router.api.tools import MAX_TOOLS, ToolList, ToolName
 from redshard_router.api.types import ApiError
 from redshard_router.text.conversations import paragraphs
 from redshard_router.text.replies import Tool
@@ -14,6 +15,7 @@ from redshard_router.text.replies import Tool
 INPUT = "input"
 """A custom tool takes free text. To the model it is a function with this one parameter."""
 
+_MAX_GROUP_DESCRIPTION = MAX_REPEATED_CHARACTERS // MAX_TOOLS
 _TEXT_PARAMETER = {"type": "object", "properties": {INPUT: {"type": "string"}}, "required": [INPUT]}
 
 
@@ -83,6 +85,10 @@ def functions_of(
         if definition.type in ("function", "custom"):
             yield definition.function(group)
         elif definition.type == "namespace" and group is None:
+            # Each of its tools gets a copy.
+            if len(definition.description or "") > _MAX_GROUP_DESCRIPTION:
+                why = f"a namespace's description has at most {_MAX_GROUP_DESCRIPTION} characters"
+                raise ApiError(400, why, "tools")
             yield from functions_of(definition.tools or (), definition)
         # Codex always offers a search of the server's own cache of pages, and ours holds none.
         elif not (definition.type == "web_search" and definition.external_web_access is False):

@@ -9,7 +9,7 @@ from redshard_router.api.delivery import GenerationResponse
 from redshard_router.api.dialect import Dialect, Json
 from redshard_router.api.fields import MAX_STOPS
 from redshard_router.api.prompts import THREADS
-from redshard_router.api.requests import MAX_CHOICES, MAX_N
+from redshard_router.api.requests import MAX_CHOICES, MAX_N, check_repeated
 from redshard_router.api.service import Service
 from redshard_router.api.tgi.replies import TgiReply, error_response
 from redshard_router.api.tgi.schemas import GenerateBody, RootBody
@@ -23,12 +23,14 @@ def _add_routes(app: FastAPI, service: Service) -> None:
     def respond(body: GenerateBody, *, stream: bool, at_root: bool = False) -> Response:
         parameters = body.given_parameters()
         full_text = at_root if parameters.return_full_text is None else parameters.return_full_text
+        prefix = body.inputs if full_text else ""
+        check_repeated(prefix, parameters.best_of or 1, "inputs")
         headers = {"x-compute-type": "redshard", "x-compute-characters": str(len(body.inputs))}
         reply = partial(
             TgiReply,
             tokenizer=service.tokenizer,
             parameters=parameters,
-            prefix=body.inputs if full_text else "",
+            prefix=prefix,
             headers=headers,
             in_list=at_root,
         )
