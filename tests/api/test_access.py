@@ -58,6 +58,11 @@ def test_every_route_but_the_open_ones_needs_the_key(guarded):
             assert status == (200 if (method, path) in OPEN_ROUTES else 401), (method, path)
 
 
+def test_a_probe_that_asks_only_for_headers_is_treated_alike(guarded):
+    assert guarded.head("/health").status_code != 401
+    assert guarded.head("/v1/models").status_code == 401
+
+
 @pytest.mark.parametrize(
     ("headers", "status"),
     [

@@ -45,8 +45,8 @@ class KeyCheck:
         self._refuse = refuse
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answer = self._app
-        if (scope["method"], route_path(scope)) not in OPEN_ROUTES and not self._has_key(scope):
+        answer, method = self._app, "GET" if scope["method"] == "HEAD" else scope["method"]
+        if (method, route_path(scope)) not in OPEN_ROUTES and not self._has_key(scope):
             error = HTTPException(
                 401,
                 "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'",
