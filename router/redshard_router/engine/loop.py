@@ -39,7 +39,7 @@ class StepLoop:
             time.sleep(0.0005)  # every request is waiting for its grammar
         if not plan or len(self._pending) == self._depth:
             self._collect()
-        return self.scheduler.take_update()
+        return self.scheduler.roster.take_update()
 
     def serve(self, link: Link) -> None:
         while True:

@@ -3,25 +3,20 @@
 Chunked prefill, prefix hits and resuming after preemption all follow from that one rule.
 """
 
-import itertools
-import time
-from bisect import insort
 from collections import deque
-from operator import attrgetter
+from itertools import zip_longest
 
 from redshard_router.engine import sharing
 from redshard_router.engine.adapters import AdapterSlots
 from redshard_router.engine.budget import prompt_share, step_budget
 from redshard_router.engine.grammars import Grammars
 from redshard_router.engine.layout import Step, lay_out
-from redshard_router.engine.plan import NO_TOKEN, Admission, Capacity, Masks, StepPlan, StepResult
+from redshard_router.engine.plan import Admission, Capacity, Masks, StepPlan, StepResult
+from redshard_router.engine.roster import Roster
 from redshard_router.engine.sequence import Sequence
 from redshard_router.engine.speculation import Speculation
 from redshard_router.engine.tables import Tables
-from redshard_router.messages import Finished, FinishReason, Request, Started, Update
-
-NOT_FINITE = "the model produced NaN or infinite logits; with float16, try --dtype bfloat16"
-_PRECEDENCE = attrgetter("precedence")
+from redshard_router.messages import Request
 
 
 class Scheduler:
@@ -32,30 +27,18 @@ class Scheduler:
         self.pool = self.tables.pool
         self.adapters = AdapterSlots(capacity.adapters)
         self.speculation = capacity.drafting and Speculation(capacity.drafting, self.tables)
-        self.waiting: list[Sequence] = []  # both by priority, and then oldest first
-        self.running: list[Sequence] = []
-        self._arrivals = itertools.count()
-        self._open: dict[int, Sequence] = {}
-        self._free_rows = list(reversed(range(capacity.rows)))
+        self.roster = Roster(capacity.rows, self.tables, self.adapters)
+        self.waiting, self.running = self.roster.waiting, self.roster.running
         self._prompts: list[Sequence] = []  # those that had a chunk in the last step
         self._in_flight: deque[Step] = deque()
-        self._update = Update()
 
     def add(self, request: Request) -> None:
         grammar = request.grammar
         guide = None if grammar is None else self.grammars.start(grammar, request.output)
-        sequence = self._open[request.id] = Sequence(request, next(self._arrivals), guide)
-        insort(self.waiting, sequence, key=_PRECEDENCE)
+        self.roster.add(request, guide)
 
     def abort(self, request_id: int) -> None:
-        if (sequence := self._open.get(request_id)) is not None:
-            self._finish(sequence, "abort")
-
-    def take_update(self) -> Update:
-        update, self._update = self._update, Update()
-        update.running, update.waiting = len(self.running), len(self.waiting)
-        update.kv_usage = 1 - self.pool.available / self.pool.size
-        return update
+        self.roster.abort(request_id)
 
     def plan(self) -> StepPlan | None:
         """The next step, or None if there is nothing to do until a step in flight is committed."""
@@ -89,12 +72,12 @@ class Scheduler:
 
     def masks(self, drafts: list[list[int]]) -> Masks:
         """For the last plan's masked entries, whose earlier steps must have been committed."""
-        pairs = itertools.zip_longest(self._in_flight[-1].sampled, drafts)
+        pairs = zip_longest(self._in_flight[-1].sampled, drafts)
         return self.grammars.masks({s.guide: own or [] for s, own in pairs if s.guide})
 
     def commit(self, result: StepResult) -> None:
         """Takes the result of the oldest step in flight."""
-        step, update, scores = self._in_flight.popleft(), self._update, iter(result.scores)
+        step, update, scores = self._in_flight.popleft(), self.roster.update, iter(result.scores)
         update.step, update.step_bytes = (step.kind, result.seconds), step.read_bytes
         for sequence, prompt_scores in zip(step.scored, result.prompt_scores, strict=True):
             if not sequence.finished:
@@ -103,28 +86,9 @@ class Scheduler:
         update.drafted += sum(step.plan.drafts)
         update.accepted += sum(result.accepted)
         for sequence, token in zip(drawn, result.tokens, strict=True):
-            request, guide = sequence.request, sequence.guide
-            score = None if request.logprobs is None else next(scores)
-            if sequence.finished:
-                continue
-            if token == NO_TOKEN:
-                self.tables.forget(sequence)
-                self._finish(sequence, "error", NOT_FINITE)
-                continue
-            if guide and (fault := guide.consume(token)):
-                self._refuse_grammar(sequence, fault)
-                continue
-            if len(sequence.tokens) % self.capacity.page_size == 0:
-                self.tables.publish(sequence, len(sequence.tokens))
-            sequence.tokens.append(token)
-            update.ids.append(request.id)
-            update.tokens.append(token)
-            if score:
-                update.scores.append(score)
-            if token in request.stop_tokens or (guide and guide.stopped):
-                self._finish(sequence, "stop")
-            elif len(sequence.tokens) == sequence.limit:
-                self._finish(sequence, "length")
+            score = None if sequence.request.logprobs is None else next(scores)
+            if not sequence.finished:
+                self.roster.append(sequence, token, score)
         for sequence in step.sampled if step.plan.masked else ():
             if sequence.guide and not sequence.finished:
                 sequence.guide.settle()
@@ -171,10 +135,7 @@ class Scheduler:
                 break
             if self._in_flight:
                 return None
-            victim = outgrown or self.running[-1]
-            self._release(victim)
-            insort(self.waiting, victim, key=_PRECEDENCE)
-            self._update.preemptions += 1
+            self.roster.preempt(outgrown or self.running[-1])
         for sequence in full:
             tables.extend(sequence, sequence.scheduled + 1)
         return active
@@ -184,7 +145,7 @@ class Scheduler:
 
         Beside an unfinished prompt it must fit the step, or it might repeat that prompt's work.
         """
-        if not self._free_rows or not (sequence := self._first_ready()):
+        if not self.roster.free_rows or not (sequence := self.roster.first_ready()):
             return None
         hit = self.tables.find(sequence)
         cached = len(hit.tables[0]) * self.capacity.page_size
@@ -192,30 +153,9 @@ class Scheduler:
             return None
         if not self.tables.fits(sequence, hit, len(self.running), self._prompts):
             return None
-
-        self.waiting.remove(sequence)
-        insort(self.running, sequence, key=_PRECEDENCE)
-        sequence.row = self._free_rows.pop()
-        self.tables.take(sequence, hit)
-        self.adapters.hold(sequence.request)
+        self.roster.start(sequence, hit)
         admissions.append(sequence.admission())
-        if not sequence.started:
-            sequence.started = True
-            self._update.started.append(Started(sequence.request.id, time.monotonic(), cached))
         return sequence
-
-    def _first_ready(self) -> Sequence | None:
-        """Passes over sequences whose grammar or adapter is busy, and fails those whose is bad."""
-        while True:
-            ready = (s for s in self.waiting if not s.guide or s.guide.ready)
-            if not (sequence := next(self.adapters.startable(ready, not self.running), None)):
-                return None
-            if sequence.guide and (fault := sequence.guide.compiled.exception()):
-                self._refuse_grammar(sequence, str(fault))
-            elif error := self.adapters.fault(sequence.request):
-                self._finish(sequence, "error", error)
-            else:
-                return sequence
 
     def _grant(self, sequence: Sequence, count: int) -> int:
         """As many of `count` tokens as there are pages for, which is at least one."""
@@ -223,31 +163,3 @@ class Scheduler:
         # A layer stores keys before it attends, so the next admission can use these at once.
         self.tables.publish(sequence, stop)
         return stop - sequence.scheduled
-
-    def _release(self, sequence: Sequence) -> None:
-        self.running.remove(sequence)
-        self._free_rows.append(sequence.row)
-        self.tables.release(sequence)
-        self.adapters.release(sequence.request)
-        sequence.row = -1
-
-    def _refuse_grammar(self, sequence: Sequence, fault: str) -> None:
-        cause = fault.partition("\n")[0]  # the rest repeats the grammar and the output
-        self._finish(sequence, "error", f"it cannot be enforced: {cause}", by_grammar=True)
-
-    def _finish(
-        self,
-        sequence: Sequence,
-        reason: FinishReason,
-        error: str | None = None,
-        by_grammar: bool = False,
-    ) -> None:
-        if sequence.row < 0:
-            self.waiting.remove(sequence)
-        else:
-            self._release(sequence)
-        if sequence.guide and sequence.guide.mask:
-            sequence.guide.mask.cancel()
-        sequence.finished = True
-        del self._open[sequence.request.id]
-        self._update.finished.append(Finished(sequence.request.id, reason, error, by_grammar))
