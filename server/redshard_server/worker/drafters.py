@@ -10,6 +10,7 @@ from redshard_kernels.attention.base import Ints
 from redshard_kernels.types import PAGE_SIZE
 from redshard_router.engine.plan import Drafting, StepPlan
 from redshard_router.settings import MAX_DRAFTS, Settings, StartupError
+from redshard_server.worker.picker import DRAFTING_TOKENS
 from redshard_server.worker.shard import ShardWorker
 from redshard_server.worker.transfer import to_device
 
@@ -17,8 +18,6 @@ log = logging.getLogger(__name__)
 
 _DEPTHS = (1, 3, 7, MAX_DRAFTS)
 """With the token before them, these fill a step size."""
-_TOKENS = 64
-"""The most in a step whose depth is chosen."""
 _LAG = PAGE_SIZE - 1
 """The most tokens of a row that a draft model has yet to see."""
 
@@ -33,7 +32,9 @@ def start_drafting(
             raise StartupError("a recurrent state cannot be wound back, which speculation needs")
         return None
     depths = (settings.speculate,) if settings.speculate else _DEPTHS
-    tokens = worker.pick_sizes[-1] if settings.speculate else min(worker.pick_sizes[-1], _TOKENS)
+    tokens = worker.pick_sizes[-1]
+    if not settings.speculate:
+        tokens = min(tokens, DRAFTING_TOKENS)
     if worker.model.place.first:  # a pipeline hands its drafts on
         worker.drafter = ModelDrafter(worker, draft) if draft else HistoryDrafter(worker)
     source = "the draft model" if draft else "each request's own tokens"

@@ -9,18 +9,11 @@ MAX_GRAPH_TOKENS = 2048
 """A larger step takes the device longer to run than it takes the host to launch."""
 
 
-def padded_sizes(most: int) -> list[int]:
-    ladder = [
-        1,
-        2,
-        4,
-        8,
-        16,
-        24,
-        *range(32, 256, 16),
-        *range(256, 1024, 64),
-        *range(1024, most, 128),
-    ]
+def padded_sizes(most: int, device: torch.device) -> list[int]:
+    if device.type != "cuda":  # oneDNN compiles and keeps a kernel for each size of product
+        return [*range(min(32, most)), *range(32, most, 16), most]
+    ladder = [1, 2, 4, 8, 16, 24, *range(32, 256, 16), *range(256, 1024, 64)]
+    ladder += range(1024, most, 128)
     return [*(size for size in ladder if size < most), most]
 
 

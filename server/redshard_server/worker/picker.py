@@ -21,6 +21,8 @@ from redshard_server.worker.staging import Staging
 _BLANK = {"rows": -1, "drafts": 0, "places": 0, "masked": -1, "tokens": 0, "tops": -1}
 """The tables of `Picks`, and then each pick's index in the step and its `StepPlan.tops`."""
 PICK_TABLES = len(_BLANK)
+DRAFTING_TOKENS = 64
+"""The most in a step whose depth is chosen. Each is a pick, however few rows there are."""
 
 
 class Picker:

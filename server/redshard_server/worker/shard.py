@@ -23,12 +23,9 @@ from redshard_server.worker.admissions import admit
 from redshard_server.worker.graphs import Graphs, padded_sizes
 from redshard_server.worker.groups import Groups
 from redshard_server.worker.head import Head
-from redshard_server.worker.picker import PICK_TABLES, Picker
+from redshard_server.worker.picker import DRAFTING_TOKENS, PICK_TABLES, Picker
 from redshard_server.worker.rope_shifts import RopeShifts
 from redshard_server.worker.staging import Flight, Staging
-
-_LEAST_PICKS = 64
-"""A step with drafts has a pick for each token, which can be more than there are rows."""
 
 
 class Drafter(Protocol):
@@ -63,11 +60,8 @@ class ShardWorker:
             RopeShifts(max_rows, step_tokens, device) if model.config.rope_switch else None
         )
         self.graphs = Graphs()
-        self.token_sizes: Sequence[int]
-        self.token_sizes, self.pick_sizes = (
-            padded_sizes(most) if device.type == "cuda" else _cpu_sizes(most)
-            for most in (step_tokens, max(max_rows, min(_LEAST_PICKS, step_tokens)))
-        )
+        self.token_sizes = padded_sizes(step_tokens, device)
+        self.pick_sizes = padded_sizes(max(max_rows, min(DRAFTING_TOKENS, step_tokens)), device)
         words = 128 * (step_tokens + max_rows + 1024)
         self._staging = Staging(words, self.pick_sizes[-1], self.rows.mask.shape[1], device)
         self._inputs = self.rows.matrix.new_zeros(2 + groups, -(-step_tokens // 16) * 16)
@@ -226,8 +220,3 @@ class ShardWorker:
 
 def _layer(inputs: Inputs, cache: LayerCache, attend: Attend) -> LayerStep:
     return LayerStep(inputs, cache, lambda queries, softmax: attend(queries, cache, softmax))
-
-
-def _cpu_sizes(most: int) -> list[int]:
-    """oneDNN compiles and keeps a kernel for each size of product that it meets."""
-    return [*range(min(32, most)), *range(32, most, 16), most]
