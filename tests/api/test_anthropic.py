@@ -101,6 +101,12 @@ def test_a_model_that_needs_no_parsing_writes_to_the_end_of_its_context(fake_ser
     assert reply.stop_reason == "model_context_window_exceeded"
 
 
+def test_openais_newer_name_for_the_limit_wins_here_too(agent):
+    fields = agent.saying(max_completion_tokens=2)
+    reply = agent.anthropic.messages.create(**fields, messages=HI, max_tokens=99)
+    assert (reply.usage.output_tokens, reply.stop_reason) == (2, "max_tokens")
+
+
 def test_a_limit_beyond_the_context_truncates_no_prompt_that_fits(agent):
     fields = agent.saying("a", truncate_prompt_tokens=-1)
     agent.anthropic.messages.create(**fields, messages=HI, max_tokens=8000)

@@ -30,7 +30,7 @@ class MessageReply(BlockReply):
         super().__init__()
         model = generation.model
         self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model}
-        self._body = body
+        self._limit = generation.asked.default_max_tokens
         self._prompt_tokens = len(generation.requests[0].prompt)
         self._hides_reasoning = body.thinking is not None and body.thinking.display == "omitted"
         self._hiding = False
@@ -87,7 +87,7 @@ class MessageReply(BlockReply):
             return _stopped("stop_sequence", end.stop)
         reason = "tool_use" if end.called else "end_turn"
         if end.reason == "length":
-            reached = end.completion_tokens == self._body.max_tokens
+            reached = end.completion_tokens == self._limit
             reason = "max_tokens" if reached else "model_context_window_exceeded"
         return _stopped(reason)
 

@@ -43,8 +43,8 @@ class MessagesBody(GenerationBody, Conversation):
         # Agents ask for as much as any model could write, so the limit is cut to fit the context.
         return replace(
             asked,
-            max_tokens=None if self.max_tokens else 0,
-            default_max_tokens=self.max_tokens,
+            max_tokens=None if asked.max_tokens else 0,
+            default_max_tokens=asked.max_tokens,
             stop=[*asked.stop, *(self.stop_sequences or ())],
         )
 
