@@ -15,6 +15,11 @@ MAX_DEPTH = 64
 _INSTRUCTING = ("system", "developer")
 
 
+def message_of(role: str, content: str, **optional: object) -> Message:
+    """Empty fields are left out, since templates ask only whether they are defined."""
+    return {"role": role, "content": content} | {k: v for k, v in optional.items() if v}
+
+
 def parse_arguments(text: str) -> dict[str, Any]:
     """A model can write broken arguments, and the conversation must be able to go on."""
     try:

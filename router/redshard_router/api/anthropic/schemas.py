@@ -3,7 +3,6 @@
 from typing import Literal
 
 from msgspec.structs import replace
-from pydantic import ConfigDict
 
 from redshard_router.api import fields
 from redshard_router.api.anthropic.conversation import Conversation
@@ -30,8 +29,6 @@ class CountBody(Conversation):
 
 
 class MessagesBody(GenerationBody, Conversation):
-    model_config = ConfigDict(extra="allow")
-
     max_tokens: fields.Count
     stop_sequences: fields.Stops | None = None
     output_format: fields.OutputFormat | None = None

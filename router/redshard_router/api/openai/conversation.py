@@ -8,7 +8,7 @@ from redshard_router.api.fields import Effort, Items, JsonObject, Schema, Templa
 from redshard_router.api.tools import ToolList, ToolName, choose_tools, past_call, require_tool
 from redshard_router.api.types import ApiError, Chat, ToolUse
 from redshard_router.text.chat_template import Ending
-from redshard_router.text.conversations import Message
+from redshard_router.text.conversations import Message, message_of
 from redshard_router.text.replies import Tool
 
 
@@ -44,13 +44,14 @@ class ChatMessage(Schema):
     def translate(self) -> Message:
         content = self.content or ""
         text = content if isinstance(content, str) else "\n".join(part.text for part in content)
-        optional = {
-            "name": self.name,
-            "tool_calls": [call.translate() for call in self.tool_calls or ()],
-            "tool_call_id": self.tool_call_id,
-            "reasoning_content": self.reasoning_content or self.reasoning,
-        }
-        return {"role": self.role, "content": text} | {k: v for k, v in optional.items() if v}
+        return message_of(
+            self.role,
+            text,
+            name=self.name,
+            tool_calls=[call.translate() for call in self.tool_calls or ()],
+            tool_call_id=self.tool_call_id,
+            reasoning_content=self.reasoning_content or self.reasoning,
+        )
 
 
 class FunctionDefinition(Schema):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Annotated, Any
 
 from msgspec.structs import replace
-from pydantic import ConfigDict, Field, field_validator
+from pydantic import Field, field_validator
 
 from redshard_router.api import fields
 from redshard_router.api.body import GenerationBody
@@ -68,8 +68,6 @@ class CompletionBody(ChoicesBody):
 
 
 class ChatBody(ChoicesBody, Conversation):
-    model_config = ConfigDict(extra="allow")
-
     logprobs: bool | None = None
     top_logprobs: fields.TopCount | None = None
     include_reasoning: bool | None = None

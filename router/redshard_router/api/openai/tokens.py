@@ -27,7 +27,7 @@ class _TextBody(_TokenizeBody):
 
 
 class _ChatBody(Conversation, _TokenizeBody):
-    model_config = ConfigDict(extra="allow")
+    pass
 
 
 class DetokenizeBody(Schema):

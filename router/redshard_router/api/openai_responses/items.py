@@ -6,7 +6,7 @@ from typing import ClassVar, Literal
 from redshard_router.api.fields import Items, Variant
 from redshard_router.api.openai_responses.tools import INPUT, ToolDefinition, full_name
 from redshard_router.api.tools import ToolList, past_call
-from redshard_router.text.conversations import Message, paragraphs
+from redshard_router.text.conversations import Message, message_of, paragraphs
 
 _CALLS = ("function_call", "custom_tool_call")
 _OUTPUTS = ("function_call_output", "custom_tool_call_output")
@@ -74,13 +74,13 @@ def as_messages(items: Iterable[Item]) -> list[Message]:
 
 def _assistant(turn: Sequence[Item]) -> list[Message]:
     thoughts = (_text(i.content or i.summary) for i in turn if i.type == "reasoning")
-    fields = {
-        "content": paragraphs(_text(item.content) for item in turn if item.type == "message"),
-        "reasoning_content": paragraphs(thoughts),
-        "tool_calls": [item.call() for item in turn if item.type in _CALLS],
-    }
-    given = {name: value for name, value in fields.items() if value}
-    return [{"role": "assistant", "content": ""} | given] if turn else []
+    message = message_of(
+        "assistant",
+        paragraphs(_text(item.content) for item in turn if item.type == "message"),
+        reasoning_content=paragraphs(thoughts),
+        tool_calls=[item.call() for item in turn if item.type in _CALLS],
+    )
+    return [message] if turn else []
 
 
 def _text(content: str | Sequence[Part] | None) -> str:

@@ -5,7 +5,6 @@ from itertools import islice
 from typing import Literal
 
 from msgspec.structs import replace
-from pydantic import ConfigDict
 
 from redshard_router.api import fields
 from redshard_router.api.body import GenerationBody
@@ -37,8 +36,6 @@ class TextConfig(fields.Schema):
 
 
 class ResponsesBody(GenerationBody, fields.TemplateFields):
-    model_config = ConfigDict(extra="allow")
-
     input: str | fields.Turns[Item]
     instructions: str | None = None
     max_output_tokens: fields.TokenCount | None = None
