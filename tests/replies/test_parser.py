@@ -203,6 +203,12 @@ def test_a_schema_too_large_to_read_between_tokens_gives_no_type():
     assert (value(100), value(1000)) == ("1", 1)
 
 
+@pytest.mark.parametrize(("end", "content"), [("\n</tool_call", ""), ("\n</top", "\n</top")])
+def test_a_closing_marker_that_is_cut_off_is_no_content(end, content):
+    pieces = parse_answer("hermes", '<tool_call>{"name": "now", "arguments": {}}' + end)
+    assert (calls_of(pieces), text_of("content", pieces)) == ([("now", {})], content)
+
+
 def test_empty_or_unfinished_reasoning():
     assert parse_answer("hermes", "<think>\n\n</think>\n\n  Hi") == [("content", "  Hi")]
     assert parse_answer("hermes", "\n<think>So </thi") == [("reasoning", "So </thi")]

@@ -100,6 +100,12 @@ class Stream:
         self.kept.append(self.skip(marker))
         return marker
 
+    def ends_within(self, marker: str) -> bool:
+        """Whether the reply was cut off in a marker that `accept` did not find. If so, skip it."""
+        if is_cut := self.ended and marker.startswith(self.text[self.at :]):
+            self.at = len(self.text)
+        return is_cut
+
     def expect(self, marker: str) -> Reader[None]:
         if not (yield from self.accept(marker)):
             raise Malformed

@@ -66,5 +66,5 @@ def _read_calls(stream: Stream, terms: Terms) -> Reader[None]:
     if "".join(stream.kept).strip():
         stream.spill()
     yield from stream.spaces()
-    if (yield from stream.accept(calls.closer)):
+    if (yield from stream.accept(calls.closer)) or stream.ends_within(calls.closer):
         stream.drop()
