@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import sys
 
 import uvicorn
 
@@ -12,6 +13,9 @@ from redshard_router.api.service import Service
 _KEEP_ALIVE_SECONDS = 75
 _FAREWELL_SECONDS = 2
 _ACCEPTS_IN_A_TURN = 32
+_SWITCH_SECONDS = 0.0005
+"""A thread that builds a prompt waits this long for the GIL, several times, while the loop streams.
+Python's default is ten times as much."""
 
 
 def with_copies(listeners: list[socket.socket]) -> list[socket.socket]:
@@ -44,6 +48,7 @@ class HttpServer(uvicorn.Server):
         self._drain_seconds = drain_seconds
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        sys.setswitchinterval(_SWITCH_SECONDS)
         await super().startup(sockets and with_copies(sockets))
 
     async def on_tick(self, counter: int) -> bool:
