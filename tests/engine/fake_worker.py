@@ -5,6 +5,7 @@ import zlib
 from array import array
 from types import SimpleNamespace
 
+import numpy as np
 from llguidance import LLTokenizer, TokenizerWrapper
 
 from redshard_router.engine.plan import NO_TOKEN, StepResult
@@ -142,6 +143,9 @@ class FakeWorker:
     def drafts(self):
         pairs = zip(self.plans[-1].rows, self.plans[-1].drafts, strict=True)
         return [self.tokens[row][len(self.tokens[row]) - drafts :] for row, drafts in pairs]
+
+    def blank_masks(self):
+        return np.zeros((self.capacity.step_tokens, 1), np.int32)
 
     def sample(self, masks):
         plan, result = self.plans[-1], StepResult([], self.seconds(self.plans[-1]))

@@ -111,6 +111,7 @@ def test_random_arrivals_aborts_and_preemptions(seed, overlap, stages, monkeypat
     if seed % 2:  # every mask counts as slow, and for half of these it stays so
         monkeypatch.setattr(grammars, "SLOW_SECONDS", -1)
         monkeypatch.setattr(grammars, "QUICK_SECONDS", seed % 4 - 2)
+    monkeypatch.setattr(grammars, "MANY", 1 + seed % 4)
     rng = random.Random(seed)
     windows = [(0,), (0,), (0, 9), (0, 0, 3, 14), (0,)][seed % 5]
     pages = most_pages(windows, 4, 94) + rng.randint(0, 16)
@@ -289,15 +290,14 @@ def test_a_slow_mask_delays_nobody(monkeypatch):
     assert harness.output[0] == expected_output(slow)
 
 
-def test_requests_share_a_grammar_compiled_once_for_each_lane(monkeypatch):
-    monkeypatch.setattr(grammars, "LANES", 2)
+def test_requests_share_a_compiled_grammar():
     compiler = Grammars(vocabulary)
-    first, other, second = (compiler.start(PAIRS) for _ in range(3))
-    assert first.compiled is second.compiled is not other.compiled
+    first, second = compiler.start(PAIRS), compiler.start(PAIRS)
+    assert first.compiled is second.compiled
     assert first.consume(1) is None and second.consume(3)
 
 
-def test_a_slow_guide_leaves_its_lane_and_keeps_its_place(monkeypatch):
+def test_a_slow_guide_gets_its_own_lexer_and_keeps_its_place(monkeypatch):
     compiled, compile_ = [], Grammars._compile
     monkeypatch.setattr(Grammars, "_compile", lambda *own: compiled.append(1) or compile_(*own))
     monkeypatch.setattr(grammars, "SLOW_SECONDS", -1)

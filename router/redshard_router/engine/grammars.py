@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property, partial
-from itertools import accumulate, cycle
+from itertools import accumulate
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -18,9 +18,8 @@ SLOW_SECONDS = 0.01
 """A step should wait no longer than this for its masks."""
 QUICK_SECONDS = 0.0005
 """A sequence that was set aside returns once its masks have stayed below this."""
-LANES = min(8, max(1, (os.cpu_count() or 1) // 2))
-"""Copies of a compiled grammar share its lexer, and take turns at it. So a grammar that is in
-demand is compiled this many times, for as many threads."""
+MANY = 8
+"""Guides of one grammar take turns at its lexer, so threads pay only for this many grammars."""
 
 
 class Guide:
@@ -47,7 +46,8 @@ class Guide:
 
     @property
     def ready(self) -> bool:
-        return bool(self.mask and self.mask.done()) if self.aside else self.compiled.done()
+        """To join a step, once it has been compiled."""
+        return not self.aside or bool(self.mask and self.mask.done())
 
     @property
     def quick(self) -> bool:
@@ -97,45 +97,50 @@ class Grammars:
         threads = (4, max(1, (os.cpu_count() or 1) // 2), 1)
         self._compiler, self._suspects, self._slow = map(ThreadPoolExecutor, threads)
         self.vocabulary = self._compiler.submit(vocabulary)
-        self._compiled: WeakValueDictionary[tuple[str, int], Future[LLMatcher]]
-        self._compiled, self._lanes = WeakValueDictionary(), cycle(range(LANES))
-        self._executor = LLExecutor(LANES)
-        self._masks: Masks = np.empty((0, 0), np.int32)
+        self._compiled: WeakValueDictionary[str, Future[LLMatcher]] = WeakValueDictionary()
+        self._executor = LLExecutor()
 
     def start(self, grammar: str, output: Sequence[int] = ()) -> Guide:
-        if (compiled := self._compiled.get(key := (grammar, next(self._lanes)))) is None:
-            compiled = self._compiled[key] = self._compiler.submit(self._compile, grammar)
+        if (compiled := self._compiled.get(grammar)) is None:
+            compiled = self._compiled[grammar] = self._compiler.submit(self._compile, grammar)
         if output:
             compiled = self._compiler.submit(_advanced, compiled, output)
         return Guide(compiled, partial(self._compile, grammar), list(output))
 
-    def masks(self, drafts: dict[Guide, list[int]]) -> Masks:
-        """The next call overwrites the result."""
+    def masks(self, drafts: dict[Guide, list[int]], blank: Masks) -> Masks:
+        """They are made in `blank`, unless the model lacks some of the tokenizer's ids."""
         *firsts, count = accumulate((1 + len(own) for own in drafts.values()), initial=0)
-        if count > len(self._masks):
-            words = -(-self.vocabulary.result().vocab_size // 32)
-            self._masks = np.zeros((2 * count, words), np.int32)
-        masks, quick = self._masks[:count], []
+        words = -(-self.vocabulary.result().vocab_size // 32)
+        masks = blank[:count] if blank.shape[1] == words else np.zeros((count, words), np.int32)
+        quick = []
         for guide, first in zip(drafts, firsts, strict=True):
             if guide.mask:
                 (bits, seconds), guide.mask = guide.mask.result(), None
-                masks[first] = np.frombuffer(bits, np.int32, masks.shape[1])
+                masks[first] = np.frombuffer(bits, np.int32, words)
                 guide.cost = max(seconds, guide.cost)
                 pool = self._slow if seconds > SLOW_SECONDS else self._suspects
                 guide.aside = pool if guide.cost > QUICK_SECONDS else None
             else:
                 quick.append((guide, first))
-        if quick:
-            start = time.perf_counter()
-            quick.sort(key=lambda pair: id(pair[0].compiled))  # a thread takes a run of them
-            fill_next_token_bitmask_par(self._executor, [(g.matcher, at) for g, at in quick], masks)
-            if (seconds := time.perf_counter() - start) > SLOW_SECONDS:
-                for guide, _ in quick:  # each is now timed alone, to find the cause
-                    guide.aside, guide.cost = self._suspects, seconds / len(quick)
+        start = time.perf_counter()
+        self._fill(quick, masks)
+        if (seconds := time.perf_counter() - start) > SLOW_SECONDS:
+            for guide, _ in quick:  # each is now timed alone, to find the cause
+                guide.aside, guide.cost = self._suspects, seconds / len(quick)
         for guide, first in quick:
             if drafts[guide]:
                 guide.look_ahead(drafts[guide], masks[first:])
         return masks
+
+    def _fill(self, lines: list[tuple[Guide, int]], masks: Masks) -> None:
+        if len({guide.compiled for guide, _ in lines}) >= MANY:
+            lines.sort(key=lambda line: id(line[0].compiled))  # a thread takes a run of them
+            fill_next_token_bitmask_par(self._executor, [(g.matcher, at) for g, at in lines], masks)
+            return
+        # llguidance's wrapper finds each line's address through NumPy, which adds a quarter.
+        address, size = masks.ctypes.data, masks[0].nbytes
+        for guide, at in lines:
+            guide.matcher.unsafe_compute_mask_ptr(address + at * size, size)
 
     def _compile(self, grammar: str) -> LLMatcher:
         matcher = LLMatcher(self.vocabulary.result(), grammar, log_level=0)

@@ -4,7 +4,7 @@ import time
 from collections import deque
 
 from redshard_router.engine.link import Link
-from redshard_router.engine.plan import PendingStep, Worker
+from redshard_router.engine.plan import Masks, PendingStep, StepPlan, Worker
 from redshard_router.engine.scheduler import Scheduler
 from redshard_router.messages import Abort, Request, Update
 
@@ -28,13 +28,7 @@ class StepLoop:
     def step(self) -> Update:
         if plan := self.scheduler.plan():
             self.worker.forward(plan)
-            # A mask follows from the last token, and is made during the pass. In a pipeline, that
-            # token has been collected already.
-            if plan.masked and not self._piped:
-                self._collect()
-            drafts = self.worker.drafts() if plan.masked and plan.drafts else []
-            masks = self.scheduler.masks(drafts) if plan.masked else None
-            self._pending.append(self.worker.sample(masks))
+            self._pending.append(self.worker.sample(self._masks(plan) if plan.masked else None))
         elif not (self._pending or self.idle):
             time.sleep(0.0005)  # every request is waiting for its grammar
         if not plan or len(self._pending) == self._depth:
@@ -49,6 +43,13 @@ class StepLoop:
                 elif isinstance(message, Abort):
                     self.scheduler.abort(message.id)
             link.send(self.step())
+
+    def _masks(self, plan: StepPlan) -> Masks:
+        """They follow from the last tokens, and are made during the pass."""
+        if not self._piped:  # a pipeline has collected those already
+            self._collect()
+        drafts = self.worker.drafts() if plan.drafts else []
+        return self.scheduler.masks(drafts, self.worker.blank_masks())
 
     def _collect(self) -> None:
         if self._pending:

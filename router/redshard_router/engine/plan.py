@@ -156,5 +156,8 @@ class Worker(Protocol):
     def drafts(self) -> list[list[int]]:
         """Each entry's, if that step has both drafts and masks. It does not wait for the pass."""
 
+    def blank_masks(self) -> Masks:
+        """Room for that step's, from which they reach the device with no further copy."""
+
     def sample(self, masks: Masks | None) -> PendingStep:
         """Queues the rest of that step."""

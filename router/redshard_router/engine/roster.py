@@ -37,7 +37,7 @@ class Roster:
     def first_ready(self) -> Sequence | None:
         """Passes over sequences whose grammar or adapter is busy, and fails those whose is bad."""
         while True:
-            ready = (s for s in self.waiting if not s.guide or s.guide.ready)
+            ready = filter(_has_its_grammar, self.waiting)
             if not (sequence := next(self.adapters.startable(ready, not self.running), None)):
                 return None
             if sequence.guide and (fault := sequence.guide.compiled.exception()):
@@ -116,3 +116,7 @@ class Roster:
         sequence.finished = True
         del self._open[sequence.request.id]
         self.update.finished.append(Finished(sequence.request.id, reason, error, by_grammar))
+
+
+def _has_its_grammar(sequence: Sequence) -> bool:
+    return not sequence.guide or (sequence.guide.compiled.done() and sequence.guide.ready)

@@ -70,10 +70,10 @@ class Scheduler:
             counts[sequence] = self._grant(sequence, wanted)
         return self._launch(counts, decodes, admissions) if counts else None
 
-    def masks(self, drafts: list[list[int]]) -> Masks:
+    def masks(self, drafts: list[list[int]], blank: Masks) -> Masks:
         """For the last plan's masked entries, whose earlier steps must have been committed."""
         pairs = zip_longest(self._in_flight[-1].sampled, drafts)
-        return self.grammars.masks({s.guide: own or [] for s, own in pairs if s.guide})
+        return self.grammars.masks({s.guide: own or [] for s, own in pairs if s.guide}, blank)
 
     def commit(self, result: StepResult) -> None:
         """Takes the result of the oldest step in flight."""

@@ -88,6 +88,9 @@ class ShardedWorker:
     def drafts(self) -> list[list[int]]:
         return self.stage.worker.drafts()
 
+    def blank_masks(self) -> Masks:
+        return self.stage.worker.blank_masks()
+
     def sample(self, masks: Masks | None) -> PendingStep:
         if masks is not None:
             framed = frame(StepMasks(len(masks), masks.tobytes()))

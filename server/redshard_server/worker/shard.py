@@ -63,7 +63,7 @@ class ShardWorker:
         self.token_sizes = padded_sizes(step_tokens, device)
         self.pick_sizes = padded_sizes(max(max_rows, min(DRAFTING_TOKENS, step_tokens)), device)
         words = 128 * (step_tokens + max_rows + 1024)
-        self._staging = Staging(words, self.pick_sizes[-1], self.rows.mask.shape[1], device)
+        self._staging = Staging(words, self.pick_sizes[-1], -(-vocab // 32), device)
         self._inputs = self.rows.matrix.new_zeros(2 + groups, -(-step_tokens // 16) * 16)
         self.hidden = torch.zeros(step_tokens, model.config.hidden, device=device).to(model.dtype)
         self.picker = Picker(self.head, self._staging, self.graphs, self.pick_sizes, self.hidden)
@@ -119,6 +119,9 @@ class ShardWorker:
     def drafts(self) -> list[list[int]]:
         plan, _, flight = self._step
         return flight.drafts(plan)
+
+    def blank_masks(self) -> Masks:
+        return self._step[2].masks.words
 
     @torch.inference_mode()
     def sample(self, masks: Masks | None, gather: bool = True) -> PendingStep:

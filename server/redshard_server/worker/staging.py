@@ -53,7 +53,7 @@ class Flight:
 
     def __init__(self, tables: Tensor, masks: Tensor, drawn: Tensor, scores: Tensor) -> None:
         gpu, buffers = tables.is_cuda, (tables, masks, drawn, scores)
-        self._tables, self._masks, self._drawn, self._scores = map(_Mirror, buffers)
+        self._tables, self.masks, self._drawn, self._scores = map(_Mirror, buffers)
         event: Any = partial(torch.cuda.Event, enable_timing=True) if gpu else _HostEvent
         self._start, self._drafted, self._end = event(), event(), event()
         self._stream = torch.cuda.current_stream() if gpu else None
@@ -76,10 +76,10 @@ class Flight:
         return [self._drawn.words[first + 1 : stop].tolist() for first, stop in spans]
 
     def send_masks(self, masks: Masks) -> None:
-        """The tokenizer may have more or fewer ids than the model."""
-        width = min(masks.shape[1], self._masks.words.shape[1])
-        self._masks.words[: len(masks), :width] = masks[:, :width]
-        self._masks.send(len(masks))
+        """NumPy copies nothing if they were made in place."""
+        width = min(masks.shape[1], self.masks.words.shape[1])
+        self.masks.words[: len(masks), :width] = masks[:, :width]
+        self.masks.send(len(masks))
 
     def fetch(self, plan: StepPlan, prompt_scores: list[Tensor]) -> None:
         self._plan, self._picks = plan, len(plan.sampled) + sum(plan.drafts)
