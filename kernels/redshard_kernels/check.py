@@ -18,17 +18,21 @@ from redshard_kernels.rows import Picks, Rows
 from redshard_kernels.twins import TorchOps
 from redshard_kernels.types import PAGE_SIZE, Gate, HeadNorms, Inputs, LayerCache, Norm
 
-_WIDTH = 328  # not a multiple of any block
 _VOCAB = 9001
 
 
 class Comparison:
+    width = 328  # not a multiple of any block
+
     def __init__(self, ops: TorchOps, dtype: torch.dtype, device: torch.device) -> None:
         self.ops, self.dtype, self.device = ops, dtype, device
         self._generator = torch.Generator().manual_seed(0)
 
     def norm_error(self) -> float:
-        rand, precise = partial(self._rand, 5, _WIDTH), Norm(self._rand(_WIDTH).float(), 1e-5)
+        rand, precise = (
+            partial(self._rand, 5, self.width),
+            Norm(self._rand(self.width).float(), 1e-5),
+        )
         return max(
             *(self._error("rms_norm", rand(scale=scale), self._norm()) for scale in (300, 0.003)),
             self._error("norm_add", rand(), precise, rand(), self._norm()),
@@ -42,9 +46,9 @@ class Comparison:
         rand, norm = self._rand, self._norm(scale=3)
         linear = partial(self._linear, bias=count != 1)
         return max(
-            self._error("project", rand(count, _WIDTH, scale=1e4), norm, linear(51)),
-            self._error("project_gated", rand(count, _WIDTH), norm, linear(2 * 37)),
-            self._error("project_add", rand(count, _WIDTH), linear(51), rand(count, 51)),
+            self._error("project", rand(count, self.width, scale=1e4), norm, linear(51)),
+            self._error("project_gated", rand(count, self.width), norm, linear(2 * 37)),
+            self._error("project_add", rand(count, self.width), linear(51), rand(count, 51)),
         )
 
     def qkv_error(self, count: int, head_norms: bool) -> float:
@@ -61,7 +65,7 @@ class Comparison:
         )
         return self._error(
             "project_qkv",
-            self._rand(count, _WIDTH),
+            self._rand(count, self.width),
             self._norm(),
             self._linear((6 + 2 * 2) * size, bias=not head_norms),
             HeadNorms(self._norm(size), self._norm(size)) if head_norms else None,
@@ -74,10 +78,10 @@ class Comparison:
         """Five experts, of which one is always chosen and one never."""
         rand, linear = self._rand, partial(self._linear, bias=count % 2 == 1)
         # The router copies the first columns, which are too far apart for rounding to reorder.
-        x, norm = rand(count, _WIDTH), self._norm()
+        x, norm = rand(count, self.width), self._norm()
         x[:, :5], norm.weight[:5] = rand(count, 5).argsort(1), 1
         x[:, 1], x[:, 3] = 5, -1
-        router = Linear(torch.eye(5, _WIDTH).to(x))
+        router = Linear(torch.eye(5, self.width).to(x))
         mixture = Mixture(router, linear(5 * 2 * 9), linear(5 * 19), 3, count % 2 == 1, "clamped")
 
         def run(ops: TorchOps, x: Tensor, norm: Norm, mixture: Mixture, *add: Tensor) -> object:
@@ -85,7 +89,7 @@ class Comparison:
             ops.experts.add(add[0], routes, mixture, add[1])
             return gated, routes.experts, routes.shares
 
-        return self._error(run, x, norm, mixture, rand(3 * count, _WIDTH), rand(count, 19))
+        return self._error(run, x, norm, mixture, rand(3 * count, self.width), rand(count, 19))
 
     def inputs_error(self) -> float:
         entries = [[2, 0, 1, -2], [0, 1, 600, -1], [3, 601, 5, 35], [0, 0, 0, 0], [0, 606, 0, 0]]
@@ -147,11 +151,11 @@ class Comparison:
     def _rand(self, *shape: int, scale: float = 1) -> Tensor:
         return (torch.randn(shape, generator=self._generator) * scale).to(self.device, self.dtype)
 
-    def _norm(self, size: int = _WIDTH, scale: float = 1) -> Norm:
-        return Norm(self._rand(size, scale=scale), 1e-5)
+    def _norm(self, size: int = 0, scale: float = 1) -> Norm:
+        return Norm(self._rand(size or self.width, scale=scale), 1e-5)
 
     def _linear(self, outputs: int, bias: bool) -> Linear:
-        weight = self._rand(outputs, _WIDTH, scale=0.05)
+        weight = self._rand(outputs, self.width, scale=0.05)
         return Linear(weight, self._rand(outputs) if bias else None)
 
     def _error(self, operation: str | Callable[..., object], *args: Any) -> float:

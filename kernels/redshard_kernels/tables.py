@@ -4,8 +4,11 @@ Hopper's are measured. The others are chosen to fit 64 KiB of LDS with few or no
 """
 
 from dataclasses import replace
+from functools import partial
 
 from redshard_kernels.tuning import Product, Sweep, Tuning
+
+_packed = partial(Product, packed=True)
 
 
 def _hopper_tiles(depth: int, stages: int) -> tuple[Product, ...]:
@@ -59,6 +62,15 @@ HOPPER = Tuning(
         Product(tokens=64, least=3000, rows=32, depth=128, warps=4, stages=6),
         Product(tokens=128, least=12000, rows=128, depth=128, warps=4, stages=3),
     ),
+    packed=(
+        _packed(tokens=1, least=12000, rows=4, depth=1024, warps=1, stages=1),
+        _packed(tokens=1, least=0, rows=4, depth=2048, warps=2, stages=1),
+        _packed(tokens=8, least=3000, rows=16, depth=512, warps=2, stages=3, slices=2),
+        _packed(tokens=8, least=0, rows=16, depth=1024, warps=4, stages=3, slices=4),
+        _packed(tokens=16, least=6000, rows=64, depth=256, warps=4, stages=4),
+        _packed(16, least=0, rows=16, depth=1024, warps=4, stages=3, slices=4, least_inputs=6000),
+        _packed(tokens=32, least=12000, rows=64, depth=256, warps=4, stages=3, least_inputs=4000),
+    ),
     four_bits=(
         Product(1, least=12000, rows=32, depth=512, warps=4, stages=3, slices=4, symmetric=True),
         Product(tokens=1, least=12000, rows=32, depth=1024, warps=8, stages=3, slices=8),
@@ -102,6 +114,10 @@ CDNA = Tuning(
         Product(tokens=1, least=0, rows=4, depth=2048, warps=4, stages=1),
         Product(tokens=16, least=0, rows=32, depth=256, warps=2, stages=2),
     ),
+    packed=(
+        _packed(tokens=1, least=0, rows=4, depth=2048, warps=2, stages=1),
+        _packed(tokens=16, least=0, rows=16, depth=1024, warps=4, stages=1, slices=4),
+    ),
     four_bits=(Product(tokens=1, least=0, rows=4, depth=2048, warps=1, stages=1), *_CDNA_TILES),
     eight_bits=(Product(tokens=1, least=0, rows=4, depth=1024, warps=1, stages=1), *_CDNA_TILES),
     experts=(
@@ -126,6 +142,7 @@ MODEST = Tuning(
     narrow_small=Sweep(lanes=16, keys=16, warps=2, stages=1, waves=4),
     wide=Sweep(lanes=64, keys=16, warps=4, stages=1, waves=2),
     products=(Product(tokens=1, least=0, rows=4, depth=1024, warps=4, stages=1),),
+    packed=(_packed(tokens=1, least=0, rows=2, depth=2048, warps=2, stages=1),),
     four_bits=(
         Product(tokens=1, least=0, rows=4, depth=2048, warps=2, stages=1),
         Product(tokens=16, least=0, rows=64, depth=64, warps=4, stages=1, repeats=4),

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 RUNGS = (1, 16, 32, 64, 128, 256, 512)
 """The token counts at which the choice of a product may change."""
+_FEWER_RUNGS = {"dense": RUNGS[:5], "packed": (1, 8, 16, 32)}
+"""Past these, arithmetic is the limit, and the vendor's library does it best."""
 _SLICED_GROUP = 128
 """With smaller groups, scaling the sums of slices costs more than it saves."""
 
@@ -14,9 +16,17 @@ class Shape(NamedTuple):
     """All that the choice of a product knows of a matrix."""
 
     layout: str
-    """The name of its `Scheme`, or "dense"."""
+    """The name of its `Scheme`, or "dense", or "packed" for the `Packed` copy of a dense one."""
     outputs: int
     inputs: int
+
+    @property
+    def packed(self) -> "Shape":
+        return self._replace(layout="packed")
+
+    @property
+    def rungs(self) -> tuple[int, ...]:
+        return _FEWER_RUNGS.get(self.layout, RUNGS)
 
 
 class Sweep(NamedTuple):
@@ -52,6 +62,8 @@ class Product(NamedTuple):
     """Serves only rows that `depth` divides, since a short last step takes almost as long."""
     symmetric: bool = False
     """Serves only weights that have no zeros."""
+    packed: bool = False
+    """Reads the matrix's packed copy."""
 
     def serves(self, tokens: int, shape: Shape) -> bool:
         parts = shape.layout.split("-")  # the fields of a `Scheme`
@@ -61,7 +73,7 @@ class Product(NamedTuple):
             and shape.inputs >= self.least_inputs
             and not (self.even and shape.inputs % self.depth)
             and not (self.symmetric and len(parts) > 3)
-            and not (self.slices > 1 and 0 < int(parts[1]) < _SLICED_GROUP)
+            and not (self.slices > 1 and parts[1:] and 0 < int(parts[1]) < _SLICED_GROUP)
         )
 
 
@@ -79,6 +91,8 @@ class Tuning:
     """Attention for prompts and shared prefixes."""
     products: tuple[Product, ...]
     """The first that fits is used. Where none does, the vendor's library is."""
+    packed: tuple[Product, ...]
+    """Tried before those, for a matrix that has a packed copy."""
     four_bits: tuple[Product, ...]
     eight_bits: tuple[Product, ...]
     """The same for quantised weights, which the vendor's library takes after they are expanded."""
@@ -97,10 +111,10 @@ class Tuning:
         return [*RUNGS, RUNGS[-1] + 1]
 
     def product(self, tokens: int, shape: Shape) -> Product | None:
-        rung = next((rung for rung in RUNGS if tokens <= rung), 0)
+        rung = next((rung for rung in shape.rungs if tokens <= rung), 0)
         narrow = shape.layout.startswith(("int4", "fp4"))
         quantised = self.four_bits if narrow else self.eight_bits
-        table = self.products if shape.layout == "dense" else quantised
+        table = {"dense": self.products, "packed": self.packed}.get(shape.layout, quantised)
         fits = (product for product in table if product.serves(tokens, shape))
         return self.measured.get((shape, rung), next(fits, None))
 

@@ -9,6 +9,7 @@ DtypeName = Literal["auto", "bfloat16", "float16", "float32"]
 DeviceName = Literal["auto", "cuda", "cpu"]
 AttentionName = Literal["auto", "triton", "flash"]
 QuantizeName = Literal["int8", "fp8", "int4"]
+PackingName = Literal["auto", "on", "off"]
 CacheDtypeName = Literal["auto", "int8"]
 GenerationConfigName = Literal["auto", "vllm"]
 
@@ -69,6 +70,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     attention_backend: AttentionName = "auto"
     enforce_eager: bool = False
     quantize: QuantizeName | None = None
+    pack_weights: PackingName = "auto"
     auto_tune: bool = True
     speculate: int | None = None
     draft_model: str | None = None

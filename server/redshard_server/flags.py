@@ -11,6 +11,7 @@ from redshard_router.settings import (
     DeviceName,
     DtypeName,
     GenerationConfigName,
+    PackingName,
     QuantizeName,
     Settings,
 )
@@ -99,6 +100,11 @@ def add_settings_flags(parser: argparse.ArgumentParser) -> None:
     flag("--attention-backend", "the kernel for prefill", choices=get_args(AttentionName))
     flag("--enforce-eager", "capture no GPU graphs", action=switch)
     flag("--quantize", "round the weights while loading", choices=get_args(QuantizeName))
+    flag(
+        "--pack-weights",
+        "keep a lossless 12-bit copy of bfloat16 weights, for small batches",
+        choices=get_args(PackingName),
+    )
     flag("--auto-tune", "time kernels at the first start on an unmeasured GPU", action=switch)
 
     flag("--speculate", "tokens to guess ahead; 0 is off", type=values.drafts, metavar="K")

@@ -22,8 +22,10 @@ from redshard_kernels.gpu.lora import TritonLora
 from redshard_kernels.gpu.ops import TritonOps
 from redshard_kernels.linear import Linear
 from redshard_kernels.lora import CUTS, Bank, Tiles
+from redshard_kernels.packed import Packed
 from redshard_kernels.quantised import Quantised, Scheme
 from redshard_kernels.tables import tuning_for
+from redshard_kernels.tuning import Product
 from redshard_kernels.types import Heads, Norm
 from redshard_server.models.config import ModelConfig
 from redshard_server.models.llama import Llama
@@ -105,6 +107,16 @@ def launch_products(layout, ops, dtype, width=4096):
         ops.products.fused(split, x[:16], None, linear, x, THEN="add")
 
 
+def launch_packed(ops, dtype, width=4096):
+    """With every entry of the table, and with a tile that has no slices."""
+    weight, words = blank(width, width, dtype), blank(width, width * 3 // 8, torch.int32)
+    ops.products.copies[weight] = Packed(width, words, words[0].float(), words)
+    for how in (*ops.products.tuning.packed, Product(16, 0, 32, 256, 2, 1, packed=True)):
+        x = blank(how.tokens, width, dtype)
+        norm = Norm(x[0], 1e-5) if how.tokens == 1 else None
+        ops.products.fused(how, x, norm, Linear(weight), x, THEN="silu")
+
+
 def launch_experts(scheme, ops, dtype, width=2880):
     """A mixture as wide as gpt-oss's, with every tile that the table has for it."""
 
@@ -133,6 +145,7 @@ CASES = {
     **{layout: partial(launch_products, layout) for layout in LAYOUTS},
     "experts": partial(launch_experts, None),
     "mxfp4-experts": partial(launch_experts, LAYOUTS["mxfp4"]),
+    "packed": launch_packed,
     "adapters": launch_adapters,
 }
 

@@ -13,6 +13,7 @@ from redshard_kernels import gpu
 pytest.importorskip("triton")
 
 EVERY_KERNEL = ["qwen:float16", "gptq:bfloat16", "mxfp4-experts:bfloat16", "adapters:float16"]
+EVERY_KERNEL += ["packed:bfloat16"]
 HALF_PRECISION = [*EVERY_KERNEL, "llama-8b:bfloat16"]
 OTHER_LAYOUTS = ["q5_k+q6_k:float16", "fp8:bfloat16", "experts:float16", "int8-cache:bfloat16"]
 

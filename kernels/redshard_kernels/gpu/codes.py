@@ -134,12 +134,17 @@ def unpack(words: tl.tensor, CODE: tl.constexpr, dtype: tl.constexpr) -> tl.tens
         even = tl.join(first, _plane(runs, 2, CODE, fraction))
         odd = tl.join(second, _plane(runs, 3, CODE, fraction))
         pairs = tl.permute(tl.join(even, odd), (0, 1, 3, 4, 2))
-    pairs = tl.reshape(pairs, (rows, count // 2))
+    return tl.reshape(halves(tl.reshape(pairs, (rows, count // 2)), dtype), (rows, count))
+
+
+@triton.jit
+def halves(pairs: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """The two floats in each word, along a new last dimension. float32 reads bfloat16."""
     if dtype == tl.float32 or (dtype == tl.bfloat16 and is_hip()):  # AMD has no bfloat16 arithmetic
         values = tl.join(pairs << 16, pairs & 0xFFFF0000).to(tl.float32, bitcast=True)
     else:
         values = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).to(dtype, bitcast=True)
-    return tl.reshape(values, (rows, count))
+    return values
 
 
 @triton.jit

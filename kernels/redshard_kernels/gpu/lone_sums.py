@@ -6,14 +6,14 @@ import triton.language as tl
 from redshard_kernels.gpu import codes
 from redshard_kernels.gpu.codes import code_bias, code_bits, exponent_bits
 
-_RAISED = tl.constexpr(80)
+RAISED = tl.constexpr(80)
 """Inputs are multiplied by 2 to this power, so that their products with tiny floats are normal."""
 
 
 @triton.constexpr_function
 def _unit(code: str) -> float:
     """How much too small those products are."""
-    return float(2 ** ((127 - code_bias(code) if exponent_bits(code) else 149) - _RAISED.value))
+    return float(2 ** ((127 - code_bias(code) if exponent_bits(code) else 149) - RAISED.value))
 
 
 @triton.constexpr_function
@@ -22,7 +22,7 @@ def _covering(size: int) -> int:
 
 
 @triton.jit
-def _inputs(
+def load_inputs(
     token: tl.tensor, gain: tl.tensor, k: tl.tensor, inside: tl.tensor, squares: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     a = tl.load(token + k, mask=inside, other=0.0).to(tl.float32)
@@ -33,7 +33,7 @@ def _inputs(
 
 
 @triton.jit
-def _shrink(squares: tl.tensor, eps: tl.tensor, K: tl.constexpr) -> tl.tensor:
+def shrinkage(squares: tl.tensor, eps: tl.tensor, K: tl.constexpr) -> tl.tensor:
     return tl.rsqrt(tl.sum(tl.sum(squares, axis=1)) / K + eps)
 
 
@@ -41,7 +41,7 @@ def _shrink(squares: tl.tensor, eps: tl.tensor, K: tl.constexpr) -> tl.tensor:
 def norm_scale(token: tl.tensor, eps: tl.tensor, K: tl.constexpr) -> tl.tensor:
     k = tl.arange(0, _covering(K))[None, :]
     a = tl.load(token + k, mask=k < K, other=0.0).to(tl.float32)
-    return _shrink(a * a, eps, K)
+    return shrinkage(a * a, eps, K)
 
 
 @triton.jit
@@ -60,10 +60,10 @@ def lone_dense(
         k = start + tl.arange(0, BLOCK_K)[None, :]
         inside = (k < K) | (K % BLOCK_K == 0)
         w = tl.load(rows + k, mask=inside, other=0.0, eviction_policy="evict_first")
-        a, squares = _inputs(token, gain, k, inside, squares)
+        a, squares = load_inputs(token, gain, k, inside, squares)
         total += w.to(tl.float32) * a
     y = tl.sum(total, axis=1)[None, :]
-    return y if gain is None else y * _shrink(squares, eps, K)
+    return y if gain is None else y * shrinkage(squares, eps, K)
 
 
 @triton.jit
@@ -102,7 +102,7 @@ def lone_quantised(
             sums, inputs = tl.zeros((rows, lanes, 4), tl.float32), tl.zeros((lanes, 4), tl.float32)
             for plane in tl.static_range(start // 16, (start + span) // 16):
                 k = step * BLOCK_K + own + 16 * plane
-                a, squares = _inputs(token, gain, k, (k < K) | even, squares)
+                a, squares = load_inputs(token, gain, k, (k < K) | even, squares)
                 low, high = tl.split(tl.reshape(a, (lanes, 4, 2)))
                 sums += _times(words, low, plane * code_bits(CODE), CODE)
                 sums += _times(words, high, plane * code_bits(CODE) + 16, CODE)
@@ -114,7 +114,7 @@ def lone_quantised(
             if zeros is not None and zeros.dtype.element_ty != tl.int16:
                 total -= tl.reshape(offset, (rows, lanes)) * summed
     y = tl.sum(total, axis=1)[None, :] * _unit(CODE)
-    return y if gain is None else y * _shrink(squares, eps, K)
+    return y if gain is None else y * shrinkage(squares, eps, K)
 
 
 @triton.jit
@@ -125,9 +125,9 @@ def _times(words: tl.tensor, a: tl.tensor, BIT: tl.constexpr, CODE: tl.constexpr
         top = (words << 32 - bits - BIT).to(tl.int32, bitcast=True)
         spread = (top >> 8 - exponent_bits(CODE)).to(tl.uint32, bitcast=True)
         tiny = spread & (1 << 31 | (1 << bits - 1) - 1 << 24 + exponent_bits(CODE) - bits)
-        a *= 2.0**_RAISED
+        a *= 2.0**RAISED
     else:  # a float32 is linear in its lowest 24 bits, so most codes need no shift
         shift: tl.constexpr = BIT if BIT + bits > 24 else 0
         tiny = words >> shift & (1 << bits) - 1 << BIT - shift
-        a *= 2.0 ** (_RAISED - BIT + shift)
+        a *= 2.0 ** (RAISED - BIT + shift)
     return tiny.to(tl.float32, bitcast=True) * a[None, :, :]

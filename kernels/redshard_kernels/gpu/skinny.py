@@ -7,11 +7,12 @@ or an activation would cost a tenth of that.
 import triton
 import triton.language as tl
 
+from redshard_kernels.gpu.packed_sums import packed_sums
 from redshard_kernels.gpu.pointwise import gate, rotate_and_store
 from redshard_kernels.gpu.sums import row_sums
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["count", "lists"])
 def skinny_product(
     x: tl.tensor,
     bias: tl.tensor,
@@ -24,6 +25,8 @@ def skinny_product(
     weight: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
+    exceptions: tl.tensor,
+    lists: tl.tensor,
     rope: tl.tensor,
     positions: tl.tensor,
     slots: tl.tensor,
@@ -50,7 +53,9 @@ def skinny_product(
     weight rows in such pairs.
     """
     token = tl.arange(0, BLOCK_M)[:, None]
-    if REPEATS or CODE != "dense":  # on Hopper it delays a dense tile's loads, by up to a tenth
+    if REPEATS or (
+        CODE != "dense" and CODE != "packed"
+    ):  # on Hopper it delays a dense tile's loads, by up to a tenth
         token += tl.program_id(1) * BLOCK_M
     n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     paired: tl.constexpr = THEN != "store" and THEN != "add"
@@ -69,10 +74,18 @@ def skinny_product(
 
     # In a tall tile, reading the last token again costs less than a mask.
     source = tl.minimum(token, count - 1) if BLOCK_M > 64 else token
-    y = row_sums(
-        x + source * K, (token < count) | (BLOCK_M > 64), n, weight, scales, zeros, gain, eps, K,
-        CODE, GROUP, BLOCK_K, SLICES, SPLITS, tl.program_id(2) if SPLITS > 1 else 0,
-    )  # fmt: skip
+    tokens, real = x + source * K, (token < count) | (BLOCK_M > 64)
+    share = tl.program_id(2) if SPLITS > 1 else 0
+    if CODE == "packed":
+        y = packed_sums(
+            tokens, real, n, weight, scales, exceptions, lists, gain, eps, K, BLOCK_K, SLICES,
+            SPLITS, share,
+        )  # fmt: skip
+    else:
+        y = row_sums(
+            tokens, real, n, weight, scales, zeros, gain, eps, K, CODE, GROUP, BLOCK_K, SLICES,
+            SPLITS, share,
+        )  # fmt: skip
     if SPLITS > 1:  # a tile's last program to finish adds up the parts, always in the same order
         tile = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
         cell = tl.arange(0, BLOCK_M)[:, None] * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]

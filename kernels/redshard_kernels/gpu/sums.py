@@ -100,12 +100,12 @@ def _tiled(
         w = codes.weight_tile(
             weight, scales, zeros, n, step, a.dtype, K, CODE, GROUP, BLOCK_K, EVEN
         )
-        total = _await(tl.dot(w, tl.trans(a), total, input_precision="ieee"))
+        total = awaited(tl.dot(w, tl.trans(a), total, input_precision="ieee"))
     return tl.trans(total)
 
 
 @triton.jit
-def _await(total: tl.tensor) -> tl.tensor:
+def awaited(total: tl.tensor) -> tl.tensor:
     """A use of a sum that costs nothing, and keeps its product from running into the next step.
 
     On Hopper, Triton 3.6 would let that step overwrite weights which the product is still reading.

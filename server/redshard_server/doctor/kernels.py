@@ -12,6 +12,7 @@ from redshard_kernels.attention.flash import FlashAttention
 from redshard_kernels.attention.select import choose_flash
 from redshard_kernels.check import Comparison
 from redshard_kernels.check_lora import lora_error
+from redshard_kernels.check_packed import PackedComparison
 from redshard_kernels.check_quantised import QuantisedComparison
 from redshard_kernels.delta.check import delta_error
 from redshard_kernels.gpu.attention import TritonAttention
@@ -70,10 +71,12 @@ class _Bench:
     def products(self) -> Iterator[tuple[Comparison, int]]:
         """The vendor's library, then each of our launch configurations, with a count of tokens."""
         yield self.compare(replace(self.tuning, products=())), 19
-        for product in self.tuning.products:
-            always = product._replace(least=0, least_inputs=0, even=False)
-            only = replace(self.tuning, products=(always,))
-            yield self.compare(only), max(1, product.tokens - 3)
+        packed = self.tuning.packed if self.dtype != torch.float16 else ()
+        for product in self.tuning.products + packed:
+            only = (product._replace(least=0, least_inputs=0, even=False),)
+            ops = self.ops(replace(self.tuning, products=only, packed=only))
+            kind = PackedComparison if product.packed else Comparison
+            yield kind(ops, self.dtype, self.device), max(1, product.tokens - 3)
 
     def attention(self) -> TritonAttention:
         how = (self.tuning, self.processors, self.launcher, self.device)

@@ -1,7 +1,8 @@
 """Products as a model has run them, to be repeated alone and at any size."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -10,15 +11,14 @@ from torch import Tensor
 from redshard_kernels.experts import Mixture
 from redshard_kernels.gpu.experts import expert_load, expert_shape, expert_tile
 from redshard_kernels.linear import Linear
-from redshard_kernels.tuning import RUNGS, Product, Shape, Tuning
+from redshard_kernels.packed import Packed
+from redshard_kernels.tuning import Product, Shape, Tuning
 from redshard_kernels.twins import TorchOps
 from redshard_kernels.types import PAGE_SIZE, Inputs, LayerCache, Norm
 
 _TIMED_BYTES = 1 << 30
 _TIMED_CALLS = 16
 _TIMED_MIXTURES = 4
-_MOST_DENSE_TOKENS = 128
-"""Past this, a dense product is bound by arithmetic, which the vendor's library does best."""
 
 
 class Call(NamedTuple):
@@ -41,6 +41,8 @@ class Matrices:
 
     calls: list[Call]
     most_tokens: int
+    copies: dict[object, Packed] = field(default_factory=dict)
+    """As in `TritonProducts`, if it is the packed copies that are multiplied."""
     routed: ClassVar = False
 
     @property
@@ -49,7 +51,7 @@ class Matrices:
 
     @property
     def shape(self) -> Shape:
-        return self.first.shape
+        return self.first.shape.packed if self.copies else self.first.shape
 
     @property
     def nbytes(self) -> int:
@@ -63,8 +65,7 @@ class Matrices:
 
     @property
     def rungs(self) -> list[int]:
-        dense = self.shape.layout == "dense"
-        return _rungs(min(self.most_tokens, _MOST_DENSE_TOKENS if dense else RUNGS[-1]))
+        return _rungs(self.shape, self.most_tokens)
 
     def in_use(self, tuning: Tuning, rung: int) -> Product | None:
         return tuning.product(rung, self.shape)
@@ -104,7 +105,7 @@ class Experts(Matrices):
 
     @property
     def rungs(self) -> list[int]:
-        return _rungs(self._load(self.most_tokens))
+        return _rungs(self.shape, self._load(self.most_tokens))
 
     def in_use(self, tuning: Tuning, rung: int) -> Product:
         rows = self.shape.outputs * self.mixture.chosen
@@ -139,5 +140,5 @@ def add_experts(
     return total
 
 
-def _rungs(most: int) -> list[int]:
-    return [rung for below, rung in zip((0, *RUNGS), RUNGS, strict=False) if below < most]
+def _rungs(shape: Shape, most: int) -> list[int]:
+    return [rung for below, rung in pairwise((0, *shape.rungs)) if below < most]

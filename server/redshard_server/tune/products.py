@@ -14,6 +14,7 @@ from redshard_kernels.attention.check import TOLERANCE
 from redshard_kernels.check import worst_error
 from redshard_kernels.gpu.launcher import Launcher
 from redshard_kernels.gpu.ops import TritonOps
+from redshard_kernels.packed import RUN
 from redshard_kernels.tuning import Product, Tuning
 from redshard_kernels.twins import TorchOps
 from redshard_server.tune.calls import Matrices, repeat
@@ -31,7 +32,7 @@ def product_key(dtype: torch.dtype, matrices: Matrices, rung: int) -> Key:
 
 
 class ProductContest:
-    """A candidate is a `Product`, or None for the vendor's library."""
+    """A candidate is a `Product`, or None for the vendor's library or the dense weights."""
 
     def __init__(
         self, rig: Rig, tuning: Tuning, matrices: Matrices, rung: int, step_bytes: int
@@ -44,11 +45,15 @@ class ProductContest:
             in_use = in_use._replace(least=0, least_inputs=0, even=False, repeats=1)
             in_use = in_use._replace(depth=min(in_use.depth, self._deepest))
         self.starts = [in_use, *[None] * (not matrices.routed), *self._guesses()]
+        if matrices.copies:  # which have to be shown to be faster
+            self.starts.insert(0, None)
 
     def neighbours(self, product: Product | None) -> list[Product]:
         if product is None:
             return []
-        if _is_plain_sum(product):
+        if product.packed:
+            near = _packed_neighbours(product)
+        elif _is_plain_sum(product):
             depths = (32, min(4096, self._deepest))
             near = doubled(product, rows=(2, 32), warps=(1, 16), depth=depths)
         else:
@@ -99,10 +104,17 @@ class ProductContest:
 
     def _ops(self, product: Product | None) -> TritonOps:
         measured = {**self.tuning.measured, (self.matrices.shape, self.rung): product}
-        return TritonOps(replace(self.tuning, measured=measured), Launcher())
+        ops = TritonOps(replace(self.tuning, measured=measured), Launcher())
+        ops.products.copies = self.matrices.copies
+        return ops
 
     def _guesses(self) -> Iterator[Product]:
         """Tiles that give most processors one program or two, as deep as they can be."""
+        if self.matrices.copies:
+            lone = Product(1, 0, rows=4, depth=2048, warps=2, stages=1, packed=True)
+            tile = Product(max(16, self.rung), 0, 16, 2 * RUN, 2, 2, slices=2, packed=True)
+            yield lone if self.rung == 1 else tile
+            return
         if self.rung == 1:
             yield Product(1, 0, rows=4, depth=min(2048, self._deepest), warps=4, stages=1)
             return
@@ -118,6 +130,7 @@ class ProductContest:
         """A cheap estimate that saves compiling. The driver has the last word."""
         linear = self.matrices.first
         row_bytes = min(2, linear.nbytes * 8 // (linear.outputs * linear.shape.inputs) / 8)
+        row_bytes = 1.5 if product.packed else row_bytes
         if _is_plain_sum(product):  # its sums are in registers
             return product.rows * product.depth * row_bytes <= 8192 * product.warps
         tile_bytes = (product.rows * row_bytes + product.tokens * 2) * product.depth
@@ -127,6 +140,18 @@ class ProductContest:
 def _is_plain_sum(product: Product) -> bool:
     """It makes no use of the matrix units."""
     return product.tokens == product.slices == 1
+
+
+def _packed_neighbours(product: Product) -> list[Product]:
+    """A tile's depth follows from its slices, and a lone token's is best in step with the warps."""
+    warps = doubled(product, warps=(1, 8))
+    if product.tokens == 1:
+        near = [each._replace(depth=product.depth * each.warps // product.warps) for each in warps]
+        return near + doubled(product, rows=(2, 16), depth=(RUN, 4096))
+    near = doubled(product, rows=(16, 128), splits=(1, 4)) + restaged(product, most=5)
+    near += [_sliced(each, product.slices > 1) for each in warps]
+    near.append(_sliced(product, product.slices == 1))
+    return [each._replace(depth=RUN * each.slices) for each in near]
 
 
 def _sliced(product: Product, sliced: bool) -> Product:

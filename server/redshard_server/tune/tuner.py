@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -29,7 +30,8 @@ log = logging.getLogger(__name__)
 
 SEARCH_SECONDS = 90
 """At a first start. What follows the search takes a few more."""
-_WAIT_SECONDS = 115
+_COPIES_SECONDS = 30
+_GRACE_SECONDS = 25
 _THOROUGH_BREADTH = 3
 
 
@@ -46,6 +48,13 @@ class Tuner:
         self.attention, self.open_rig = attention, open_rig
         self._layers: list[Matrices] = []
         self._head: list[Matrices] = []
+        self._products: dict[Key, tuple[Matrices, int]] = {}
+        self._follows = False
+
+    @property
+    def matrices(self) -> list[Matrices]:
+        """All that `tune` has seen the model multiply."""
+        return self._head + self._layers
 
     @property
     def tuning(self) -> Tuning:
@@ -74,15 +83,38 @@ class Tuner:
         # Every rank runs these two steps, whatever it has cached: they hold collectives.
         self._layers = record(ops, lambda: worker.rehearse([1], []), worker.step_tokens)
         self._head = record(ops, lambda: worker.rehearse([], [1]), worker.max_rows)
-        keys, start, thorough = self._keys(), time.monotonic(), settings.retune
+        self._products = _by_key(self.attention.dtype, self.matrices)
+        self._follows = worker.model.place.rank > 0
+        attention = (attention_key(self.attention, kind) for kind in (*SWEEPS, "backend"))
+        keys = {*self._products, *attention, self._free_key}
+        return self._search(keys, settings, SEARCH_SECONDS, partial(self._tune_gemms, worker))
+
+    @torch.inference_mode()
+    def tune_copies(self, packed: list[Matrices], settings: Settings) -> None:
+        """Follows `tune`, so that the copies must beat the best that the dense weights can do."""
+        self._products = _by_key(self.attention.dtype, packed)
+        self._search({*self._products}, settings, _COPIES_SECONDS)
+
+    def knows(self, shape: Shape) -> bool:
+        """Whether its products have been timed on this kind of GPU."""
+        return self.table_is_measured or (shape, 1) in self.tuning.measured
+
+    def _search(
+        self,
+        keys: set[Key],
+        settings: Settings,
+        seconds: int,
+        tune_gemms: Callable[[Watch], None] | None = None,
+    ) -> bool:
+        start, thorough = time.monotonic(), settings.retune
         automatic = settings.auto_tune and not self.table_is_measured
         if not (thorough or (automatic and keys - self.store.results.keys())):
             return False
 
-        patience, limit = (math.inf, math.inf) if thorough else (_WAIT_SECONDS, SEARCH_SECONDS)
+        patience, limit = (math.inf, math.inf) if thorough else (seconds + _GRACE_SECONDS, seconds)
         if not thorough:
-            log.info("Tuning for this GPU and model, once and for under two minutes")
-        if worker.model.place.rank:
+            log.info("Tuning for this GPU and model, once and for about %d s at most", seconds)
+        if self._follows:
             time.sleep(1)  # so that the work falls to the rank that shows its progress
         with self.store.claim(sorted(map(str, keys)), start + patience, self._settle) as claim:
             watch, waited = claim
@@ -92,8 +124,8 @@ class Tuner:
                 return True
             try:
                 with self.open_rig() as rig:
-                    if thorough and torch.version.hip:
-                        self._tune_gemms(worker, watch)
+                    if tune_gemms and thorough and torch.version.hip:
+                        tune_gemms(watch)
                     breadth = _THOROUGH_BREADTH if thorough else 1
                     self._measure(rig, Search(rig.compiler, watch, breadth, start + limit), due)
             except Exception as error:  # such as a lack of memory
@@ -109,24 +141,12 @@ class Tuner:
         layers = [(matrices.shape, len(matrices.calls)) for matrices in self._layers]
         return ("free_tokens", str(self.attention.dtype), digest(layers))
 
-    @property
-    def _products(self) -> dict[Key, tuple[Matrices, int]]:
-        return {
-            product_key(self.attention.dtype, matrices, rung): (matrices, rung)
-            for matrices in self._head + self._layers
-            for rung in matrices.rungs
-        }
-
     def _settle(self) -> None:
         torch.get_device_module(self.attention.device).synchronize()
 
-    def _keys(self) -> set[Key]:
-        attention = (attention_key(self.attention, kind) for kind in (*SWEEPS, "backend"))
-        return {*self._products, *attention, self._free_key}
-
     def _measure(self, rig: Rig, search: Search, due: set[Key]) -> None:
         tuning, workload = self.tuning, Workload(rig, self.attention)
-        step_bytes = sum(matrices.nbytes for matrices in self._layers + self._head)
+        step_bytes = sum(matrices.nbytes for matrices in self.matrices)
         contests: list[Contest] = [SweepContest(workload, tuning, kind) for kind in SWEEPS]
         for matrices, rung in self._products.values():
             contests.append(ProductContest(rig, tuning, matrices, rung, step_bytes))
@@ -159,6 +179,10 @@ class Tuner:
         ]
         for results in tune_gemms(TorchOps(), self.attention.dtype, work, watch):
             self.store.add(results)
+
+
+def _by_key(dtype: torch.dtype, groups: list[Matrices]) -> dict[Key, tuple[Matrices, int]]:
+    return {product_key(dtype, each, rung): (each, rung) for each in groups for rung in each.rungs}
 
 
 def _line(standing: Standing) -> str:

@@ -7,12 +7,14 @@ import torch
 
 from redshard_kernels.gpu.launcher import Launcher, load
 from redshard_kernels.gpu.ops import TritonOps
+from redshard_router.settings import StartupError
 from redshard_server.models.load import Checkpoint
 from redshard_server.models.place import Place
 from redshard_server.tune.gpu import gpu_tuner
 from redshard_server.tune.tuner import Tuner
 from redshard_server.worker.attention_setup import AttentionSetup
-from redshard_server.worker.memory import gpu_room
+from redshard_server.worker.memory import gpu_room, spare_room
+from redshard_server.worker.packing import pack_weights
 from redshard_server.worker.shard import ShardWorker
 from redshard_server.worker.site import Site
 
@@ -27,6 +29,8 @@ class GpuSite(Site):
     default_rows, default_step_tokens, step_timeout = 256, 8192, 120
 
     def __post_init__(self) -> None:
+        if self.settings.pack_weights == "on" and self.dtype != torch.bfloat16:
+            raise StartupError("--pack-weights on needs --dtype bfloat16")
         self._free_at_start = torch.cuda.mem_get_info()[0]
         self._launcher = Launcher()
         self._kernels: dict[ShardWorker, _Kernels] = {}
@@ -61,6 +65,7 @@ class GpuSite(Site):
             worker.attention = attention.choose(settings.attention_backend, tuner.backend, ours)
         reserve = attention.copy_bytes(worker.attention)
         room = gpu_room(worker, settings, self._free_at_start, reserve)
+        room -= pack_weights(ops, tuner, settings, spare_room(worker, settings, room))
         return room, tuner.tuning.free_tokens
 
     def _fill(self, worker: ShardWorker) -> None:

@@ -22,6 +22,8 @@ _GRAPH_BYTES = 256 << 20
 _CPU_BYTES = 4 << 30
 _STATE_SHARE = 0.4
 """The most of the cache's memory that goes to recurrent states."""
+_PACKED_SHARE = 0.2
+"""Likewise for packed weights. With more, a server whose cache is full would lose over 5%."""
 
 
 def gpu_room(worker: ShardWorker, settings: Settings, free_at_start: int, reserve: int) -> int:
@@ -36,6 +38,14 @@ def gpu_room(worker: ShardWorker, settings: Settings, free_at_start: int, reserv
     share = settings.gpu_memory_utilization * total - (free_at_start - free)
     graphs = (in_graphs + _GRAPH_BYTES) * (1 + len(worker.helpers))
     return int(min(share, free - 0.02 * total) - graphs - reserve)
+
+
+def spare_room(worker: ShardWorker, settings: Settings, room: int) -> int:
+    """How much of the cache's room may go to packed weights."""
+    needed = _pages(worker, worker.model.config.max_length)
+    if settings.kv_cache_tokens:
+        needed = _asked_pages(worker, settings.kv_cache_tokens)
+    return min(int(room * _PACKED_SHARE), room - needed * worker.page_bytes)
 
 
 def cpu_room(worker: ShardWorker, sharers: int = 1) -> int:

@@ -55,6 +55,8 @@ class CpuSite(Site):
     def __post_init__(self) -> None:
         if (backend := self.settings.attention_backend) != "auto":
             raise StartupError(f"--attention-backend {backend} needs a GPU")
+        if self.settings.pack_weights == "on":
+            raise StartupError("--pack-weights on needs a GPU")
 
     def declare(self, checkpoint: Checkpoint, place: Place) -> ShardWorker:
         ops = cpu_ops(self.dtype)
