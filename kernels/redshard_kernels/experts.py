@@ -54,14 +54,19 @@ class TorchExperts:
     def __init__(self, ops: "TorchOps") -> None:
         self.ops = ops
 
-    def route(self, logits: Tensor, mixture: Mixture) -> Routes:
+    def route(self, logits: Tensor, mixture: Mixture, used: Tensor | None = None) -> Routes:
         """Of equal logits, the first wins."""
         best, experts = logits.float().sort(dim=1, descending=True, stable=True)
         shares = best[:, : mixture.chosen if mixture.normalised else None].softmax(dim=1)
         return Routes(experts[:, : mixture.chosen].int(), shares[:, : mixture.chosen])
 
-    def gated(self, x: Tensor, norm: Norm, mixture: Mixture) -> tuple[Tensor, Routes]:
-        """The gated activations of each visit."""
+    def gated(
+        self, x: Tensor, norm: Norm, mixture: Mixture, used: Tensor | None = None
+    ) -> tuple[Tensor, Routes]:
+        """The gated activations of each visit.
+
+        Tokens past the number in `used` are padding, and their results may be anything.
+        """
         x = self.ops.rms_norm(x, norm)
         routes = self.route(self.ops.project(x, None, mixture.router), mixture)
         out = x.new_empty(routes.experts.numel(), mixture.gate_up.outputs // mixture.total)

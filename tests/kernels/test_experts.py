@@ -64,6 +64,14 @@ def test_visits_are_grouped_across_blocks():
         assert visits[:size].tolist() == (experts.flatten() == expert).nonzero()[:, 0].tolist()
 
 
+def test_padding_visits_no_expert():
+    logits = torch.eye(8, device=DEVICE)
+    mixture = Mixture(None, None, None, chosen=1, normalised=False, gate="silu")
+    used = torch.tensor(5, dtype=torch.int32, device=DEVICE)
+    _, _, (_, sizes) = triton_ops().experts.route(logits, mixture, used)
+    assert sizes.tolist() == [1] * 5 + [0] * 3
+
+
 def test_the_comparison_catches_a_wrong_sum():
     ops = TorchOps()
     ops.experts.add = lambda gated, routes, *rest: TorchOps().experts.add(

@@ -42,7 +42,7 @@ def expert_tile(tuning: Tuning, stacked: Linear, count: int, load: int, rows: in
 class TritonExperts(TorchExperts):
     ops: "TritonOps"
 
-    def route(self, logits: Tensor, mixture: Mixture) -> Routes:
+    def route(self, logits: Tensor, mixture: Mixture, used: Tensor | None = None) -> Routes:
         (tokens, count), chosen = logits.shape, mixture.chosen
         experts = logits.new_empty(tokens, chosen, dtype=torch.int32)
         shares = logits.new_empty(tokens, chosen, dtype=torch.float32)
@@ -54,14 +54,17 @@ class TritonExperts(TorchExperts):
             return Routes(experts, shares)
         groups = experts.new_empty(count, tokens), experts.new_empty(count)
         self.ops.launch(
-            routing.group_visits, (count,), experts, *groups, tokens, CHOSEN=chosen, BLOCK=1024
-        )
+            routing.group_visits, (count,), experts, *groups, tokens, used, CHOSEN=chosen,
+            BLOCK=1024,
+        )  # fmt: skip
         return Routes(experts, shares, groups)
 
-    def gated(self, x: Tensor, norm: Norm, mixture: Mixture) -> tuple[Tensor, Routes]:
+    def gated(
+        self, x: Tensor, norm: Norm, mixture: Mixture, used: Tensor | None = None
+    ) -> tuple[Tensor, Routes]:
         fused = norm if len(x) == 1 else None
         x = x if fused else self.ops.rms_norm(x, norm)
-        routes = self.route(self.ops.project(x, fused, mixture.router), mixture)
+        routes = self.route(self.ops.project(x, fused, mixture.router), mixture, used)
         return self._visit(x, fused, routes, mixture.gate_up, mixture.total, mixture.gate), routes
 
     def add(self, gated: Tensor, routes: Routes, mixture: Mixture, residual: Tensor) -> None:

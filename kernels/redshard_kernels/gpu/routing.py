@@ -39,14 +39,20 @@ def group_visits(
     members: tl.tensor,
     sizes: tl.tensor,
     tokens: tl.tensor,
+    used: tl.tensor,
     CHOSEN: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program an expert, which lists its visits. A token visits it once at most."""
+    """One program an expert, which lists its visits. A token visits it once at most.
+
+    Padding makes no visits, or a small step would read experts that no request has chosen.
+    """
     expert, size = tl.program_id(0), 0
+    visits = (tokens if used is None else tl.load(used)) * CHOSEN
     for start in range(0, tokens * CHOSEN, BLOCK):
         visit = start + tl.arange(0, BLOCK)
         own = tl.load(experts + visit, mask=visit < tokens * CHOSEN, other=-1) == expert
+        own &= visit < visits
         place = size + tl.cumsum(own.to(tl.int32), 0) - 1
         tl.store(members + expert * tokens + place, visit, mask=own)
         size += tl.sum(own.to(tl.int32))

@@ -32,6 +32,8 @@ class ForwardBatch:
     layers: list[LayerStep]
     """One for each of `Model.windows`."""
     recurrence: Recurrence | None = None
+    used: Tensor | None = None
+    """How many of the tokens are not padding."""
 
 
 class Model(Protocol):

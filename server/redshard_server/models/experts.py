@@ -42,7 +42,7 @@ class RoutedFeedForward(Part):
 
     def forward(self, batch: ForwardBatch, x: Tensor) -> None:
         experts = self.scope.ops.experts
-        gated, routes = experts.gated(x, self.norm, self.mixture)
+        gated, routes = experts.gated(x, self.norm, self.mixture, batch.used)
         with self.scope.place.adding_to(x):
             experts.add(gated, routes, self.mixture, x)
 
@@ -60,7 +60,7 @@ class WithSharedExpert(RoutedFeedForward):
 
     def forward(self, batch: ForwardBatch, x: Tensor) -> None:
         ops = self.scope.ops
-        gated, routes = ops.experts.gated(x, self.norm, self.mixture)
+        gated, routes = ops.experts.gated(x, self.norm, self.mixture, batch.used)
         shared = ops.project_gated(x, self.norm, self.gate_up, self.mixture.gate)
         shared *= ops.project(x, self.norm, self.logit).sigmoid_()
         with self.scope.place.adding_to(x):

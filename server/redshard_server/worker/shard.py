@@ -218,7 +218,7 @@ class ShardWorker:
             for group, place in self.groups.places
         ]
         recurrence = Recurrence(entries, positions, self.rows.state, self.states)
-        return ForwardBatch(tokens, positions, layers, recurrence)
+        return ForwardBatch(tokens, positions, layers, recurrence, used=entries[-1, 1])
 
 
 def _layer(inputs: Inputs, cache: LayerCache, attend: Attend) -> LayerStep:
