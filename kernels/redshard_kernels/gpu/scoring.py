@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from redshard_kernels.gpu.sampling import INF, LIMIT, highest
+from redshard_kernels.gpu.noise import INF, LIMIT, highest
 
 
 @triton.jit
