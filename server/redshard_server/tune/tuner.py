@@ -28,9 +28,9 @@ from redshard_server.worker.shard import ShardWorker
 
 log = logging.getLogger(__name__)
 
-SEARCH_SECONDS = 90
+SEARCH_SECONDS = 80
 """At a first start. What follows the search takes a few more."""
-_COPIES_SECONDS = 30
+_COPIES_SECONDS = 25
 _GRACE_SECONDS = 25
 _THOROUGH_BREADTH = 3
 
