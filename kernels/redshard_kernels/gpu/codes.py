@@ -100,6 +100,8 @@ def read_groups(
         if stored.dtype == tl.int16:
             zero = stored.to(tl.float32)
         else:
+            if CODE == "int8":  # the middle is far from codes of 4 or 5 bits, and 16 bits round
+                zero = tl.where(stored == zero * scale, zero, 8.0)
             offset = stored.to(tl.float32) - zero * scale
     return scale, zero, offset
 
