@@ -21,6 +21,7 @@ MAX_FAILURES = 5
 """Of engines in a row that end before they are given any work."""
 RETRY_SECONDS = 1.0
 _TICK = 0.1
+_LONG_TURN, _LONGEST_REST = 0.002, 0.01
 _SETTLED_SECONDS = 60
 _EXIT_SECONDS = 30
 
@@ -87,7 +88,7 @@ class Connection(asyncio.Protocol):
         self.close("the engine process has exited")
 
     def data_received(self, data: bytes) -> None:
-        self.silence, self._asked = 0.0, False
+        self.silence, self._asked, began = 0.0, False, time.monotonic()
         for message in self._unframer.feed(data):
             match message:
                 case Update():
@@ -97,6 +98,19 @@ class Connection(asyncio.Protocol):
                     self.changed.set()
                 case Failed():
                     self.close(message.message)
+        asyncio.get_running_loop().call_soon(self._rest, began)  # behind the streams that woke
+
+    def _rest(self, began: float) -> None:
+        """A new request needs about ten turns of the loop, and a turn that writes to hundreds of
+        streams is long. So a few short ones follow it, while the next tokens gather."""
+        if (seconds := time.monotonic() - began) > _LONG_TURN and self.is_open:
+            self._transport.pause_reading()
+            rest = min(max(seconds, 2 * _LONG_TURN) / 4, _LONGEST_REST)  # timers count whole ms
+            asyncio.get_running_loop().call_later(rest, self._resume)
+
+    def _resume(self) -> None:
+        if self.is_open:
+            self._transport.resume_reading()
 
     async def watch(self, owes: Callable[[], bool]) -> None:
         """Until it is ready or has ended. Counting ticks forgives a pause of this process too."""
