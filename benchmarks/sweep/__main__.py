@@ -41,6 +41,7 @@ async def time_group(servers: list[Server], args: argparse.Namespace, deadline: 
     rows = max(size.requests for size in args.loads)
     pool = max(size.requests * (size.prompt + size.output + 8) for size in args.loads)
     flags = ["--speculate=0", f"--max-num-seqs={rows}", f"--kv-cache-tokens={max(pool, 16384)}"]
+    flags.append("--pack-weights=off")  # the bound counts 16 bits
     began = time.monotonic()
     patience = deadline - began - _CASE_SECONDS * len(servers) / 2
     starts = (asyncio.wait_for(server.start(flags), patience) for server in servers)

@@ -18,9 +18,6 @@ HEADING = (
     f"{'case':18} {'load':>12} {'first ms':>9} {'ms/token':>9} {'tokens/s':>9} "
     f"{'device ms':>9} {'batch':>5} {'bound ms':>9} {'share':>5} {'client':>6}"
 )
-_GAUGES = re.compile(
-    r'^redshard_(?:requests_running|step_seconds_(?:count|sum)\{kind="decode"\}) (\S+)', re.M
-)
 _WATCH_SECONDS = 0.03
 
 
@@ -41,6 +38,15 @@ class _Gauges(NamedTuple):
     running: float
     steps: float
     seconds: float
+
+    @classmethod
+    async def read(cls, http: aiohttp.ClientSession, kind: str) -> Self:
+        """With the steps of one kind."""
+        async with http.get("/metrics") as reply:
+            text = await reply.text()
+        timed = (f'step_seconds_{total}{{kind="{kind}"}}' for total in ("count", "sum"))
+        lines = (text.partition(f"\nredshard_{name} ")[2] for name in ("requests_running", *timed))
+        return cls(*(float(line.partition("\n")[0]) for line in lines))
 
 
 class _Sampled(Load):
@@ -81,23 +87,25 @@ async def _time(
     bound: Bound | None,
     metrics: aiohttp.ClientSession | None,
 ) -> str:
-    running, samples = asyncio.create_task(load.round(prompts, *size)), []
-    while metrics and size.output > 1 and not running.done():
-        async with metrics.get("/metrics") as reply:
-            samples.append(_Gauges(*map(float, _GAUGES.findall(await reply.text()))))
-        await asyncio.wait([running], timeout=_WATCH_SECONDS)
+    kind = "decode" if size.output > 1 else "prefill"
+    samples = [await _Gauges.read(metrics, kind)] if metrics else []
+    running = asyncio.create_task(load.round(prompts, *size))
+    while metrics and not running.done():
+        await asyncio.wait([running], timeout=_WATCH_SECONDS if size.output > 1 else None)
+        samples.append(await _Gauges.read(metrics, kind))
     done = await running
     seconds = done.wall[1] - done.wall[0]
     first = median(reply.times[0] - reply.sent for reply in done.replies)
     streaming = median(reply.times[-1] - reply.times[0] for reply in done.replies)
     step = streaming / (size.output - 1) if size.output > 1 else None
     rate = sum(reply.output_tokens for reply in done.replies) / seconds
-    device, batch = _fullest(samples) or (None, size.requests)
-    least = None
-    if bound and step is None:
-        least = bound.prompt(size.prompt)
-    elif bound:
-        least = bound.decode(batch, size.prompt + size.output / 2)
+    if step is None:
+        device = samples[-1].seconds - samples[0].seconds if samples else None
+        batch = size.requests
+        least = bound and bound.prompt(size.prompt) * batch
+    else:
+        device, batch = _fullest(samples) or (None, size.requests)
+        least = bound and bound.decode(batch, size.prompt + size.output / 2)
     share = f"{least / (device or step or first):5.0%}" if least else " " * 5
     busy = (done.cpu[1] - done.cpu[0]) / seconds
     times = f"{_ms(first)} {_ms(step)} {rate:9.0f} {_ms(device)}"
