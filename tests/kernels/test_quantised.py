@@ -106,6 +106,27 @@ def test_every_code_is_decoded_exactly(code, dtype):
         assert torch.equal(ops.project(x[columns], None, Linear(matrix)).T, expected[:, columns])
 
 
+@pytest.mark.parametrize("dtype", [d for d in DTYPES if d.itemsize == 2], ids=str)
+def test_small_codes_in_bytes_lose_no_more_than_their_weights_rounding(dtype):
+    """As where Q4_K, in the even rows here, shares a matrix with Q6_K."""
+    torch.manual_seed(0)
+    codes, scales = torch.randint(16, (64, 256)), (1 + torch.rand(64, 16)) / 512
+    zeros = scales * (6 + 3 * torch.rand(64, 16))
+    codes[1::2], zeros[1::2] = 96 + 4 * codes[1::2], 128 * scales[1::2]
+    matrix = Quantised.empty(Scheme("int8", 16, torch.float32, torch.float32), 64, 256, DEVICE)
+    matrix.write(codes, scales, zeros)
+    exact = matrix.dequantise()
+    ours = triton_ops().products.expand(matrix, rounded := exact.to(dtype))
+    assert ((ours - exact).norm(dim=1) < 3 * (rounded - exact).norm(dim=1)).all()
+
+
+@pytest.mark.parametrize("count", [1, 19])
+def test_inputs_are_reordered_across_segments(count):
+    torch.manual_seed(0)
+    x, order = torch.randn(count, 4500, device=DEVICE), torch.randperm(4600, device=DEVICE) % 4500
+    assert torch.equal(triton_ops().products.reorder(x, None, order.int()), x[:, order])
+
+
 @pytest.mark.parametrize("architecture", [*TABLES, "gfx1100"])
 @pytest.mark.parametrize("scheme", SCHEMES, ids=lambda scheme: scheme.name)
 def test_no_table_expands_weights_for_a_few_tokens(architecture, scheme):

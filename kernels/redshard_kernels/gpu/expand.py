@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from redshard_kernels.gpu.codes import weight_tile
+from redshard_kernels.gpu.lone_sums import norm_scale
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -37,16 +38,26 @@ def reorder_inputs(
     out: tl.tensor,
     WIDTH: tl.constexpr,
     K: tl.constexpr,
-    BLOCK_WIDTH: tl.constexpr,
+    SEGMENT: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """`x[:, order]`, with `x` normed if there is a `gain`."""
+    """`x[:, order]`, with `x` normed if there is a `gain`.
+
+    Scattered loads would each take a whole sector, so a row is shuffled in shared memory.
+    """
     token = tl.program_id(0).to(tl.int64)
     k = tl.program_id(1) * BLOCK_K + tl.arange(0, BLOCK_K)
-    source = tl.load(order + k, mask=k < K, other=0)
-    value = tl.load(x + token * WIDTH + source).to(tl.float32)
+    source, value = (
+        tl.load(order + k, mask=k < K, other=0),
+        tl.zeros((BLOCK_K,), x.dtype.element_ty),
+    )
     if gain is not None:
-        column = tl.arange(0, BLOCK_WIDTH)
-        row = tl.load(x + token * WIDTH + column, mask=column < WIDTH, other=0.0).to(tl.float32)
-        value *= tl.rsqrt(tl.sum(row * row) / WIDTH + eps) * tl.load(gain + source).to(tl.float32)
+        shrink = norm_scale(x + token * WIDTH, eps, WIDTH)
+    for start in tl.static_range(0, WIDTH, SEGMENT):
+        column = start + tl.arange(0, SEGMENT)
+        row = tl.load(x + token * WIDTH + column, mask=column < WIDTH, other=0.0)
+        if gain is not None:
+            gains = tl.load(gain + column, mask=column < WIDTH, other=0.0)
+            row = (row.to(tl.float32) * shrink * gains).to(row.dtype)
+        value = tl.where(source >= start, tl.gather(row, source % SEGMENT, 0), value)
     tl.store(out + token * K + k, value, mask=k < K)

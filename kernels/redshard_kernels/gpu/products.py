@@ -16,6 +16,7 @@ from redshard_kernels.types import Norm
 
 _ABSENT = dict.fromkeys(["exceptions", "lists", "rope", "positions", "slots", "keys", "values"])
 _ABSENT |= dict.fromkeys(["KV_HEADS", "SIZE", "PAGE"], 0)
+_SEGMENT_BYTES = 16 << 10
 _WHOLE_ROW = 1 << 24
 _SPLIT_TILES = 4096
 """A product with more tiles than this keeps any device busy without being split."""
@@ -96,9 +97,11 @@ class TritonProducts(TorchProducts):
 
     def reorder(self, x: Tensor, norm: Norm | None, order: Tensor) -> Tensor:
         out, width = x.new_empty(len(x), len(order)), x.shape[1]
+        segment = min(next_power_of_2(width), _SEGMENT_BYTES // x.itemsize)
+        block = min(segment, 1024 if len(x) <= 16 else 4096)
         self.launch(
-            expand.reorder_inputs, (len(x), cdiv(len(order), 512)), x, order,
-            *(norm or (None, 0.0)), out, WIDTH=width, K=len(order),
-            BLOCK_WIDTH=next_power_of_2(width), BLOCK_K=512,
+            expand.reorder_inputs, (len(x), cdiv(len(order), block)), x, order,
+            *(norm or (None, 0.0)), out, WIDTH=width, K=len(order), SEGMENT=segment, BLOCK_K=block,
+            num_warps=8,
         )  # fmt: skip
         return out
