@@ -56,7 +56,11 @@ CASES: dict[str, tuple[str, Fields]] = {
         {"repetition_penalty": 1.1, "frequency_penalty": 0.2, "logit_bias": {"300": -5}},
     ),
     "stop strings": (COMPLETIONS, {"stop": ["</answer>", "Observation:", "\n\n\n"]}),
-    "regex": (COMPLETIONS, _FORCED | {"structured_outputs": {"regex": "( [a-z]{1,4}){400}"}}),
+    "regex": (COMPLETIONS, _FORCED | {"structured_outputs": {"regex": "[a-z ,.]{3000}"}}),
+    "regex of words": (
+        COMPLETIONS,
+        _FORCED | {"structured_outputs": {"regex": "( [a-z]{1,4}){400}"}},
+    ),
     "tools offered": (CHAT, _TOOLS),
     "tool required": (CHAT, _FORCED | _TOOLS | {"tool_choice": "required"}),
     "chat": (CHAT, {}),

@@ -1,7 +1,7 @@
 """What each kind of constraint lets through, and which are refused."""
 
 import pytest
-from llguidance import LLMatcher
+from llguidance import LLMatcher, LLTokenizer
 
 from redshard_router.text.grammars import Constraint, GrammarChecker, GrammarRefusal
 from redshard_router.text.replies import Tool
@@ -23,8 +23,16 @@ def compiled():
 
 
 @pytest.fixture(scope="module")
-def accepts():
-    vocabulary = grammar_vocabulary(hub_tokenizer(SMOLLM), SIZE, EOS)
+def vocabularies():
+    """Ours, and one with no slices."""
+    folder = hub_tokenizer(SMOLLM)
+    plain = LLTokenizer((folder / "tokenizer.json").read_text(), SIZE, EOS, slices=[])
+    return grammar_vocabulary(folder, SIZE, EOS), plain
+
+
+@pytest.fixture(scope="module")
+def accepts(vocabularies):
+    vocabulary, _ = vocabularies
 
     def accepts(grammar, text):
         matcher = LLMatcher(vocabulary, grammar, log_level=0)
@@ -71,6 +79,15 @@ def test_each_kind(compiled, accepts, constraint, good, bad):
 def test_what_would_not_be_enforced_is_refused(compiled, kind, source, cause):
     with pytest.raises(GrammarRefusal, match=cause):
         compiled(kind, source)
+
+
+@pytest.mark.parametrize("regex", ["[a-z ]{20}", "[A-Za-y ]{1,40}", r"([A-Z][a-z ]{5,17}\. ){2}"])
+def test_slices_of_the_vocabulary_change_no_mask(regex, vocabularies):
+    sliced, plain = (LLMatcher(each, LLMatcher.grammar_from_regex(regex)) for each in vocabularies)
+    while not plain.is_stopped():
+        allowed = plain.compute_logit_bias()
+        assert sliced.compute_logit_bias() == allowed
+        assert sliced.consume_token(token := allowed.index(200)) and plain.consume_token(token)
 
 
 def many_references(count):

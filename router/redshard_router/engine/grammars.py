@@ -19,7 +19,7 @@ SLOW_SECONDS = 0.01
 QUICK_SECONDS = 0.0005
 """A sequence that was set aside returns once its masks have stayed below this."""
 MANY = 8
-"""Guides of one grammar take turns at its lexer, so threads pay only for this many grammars."""
+"""Guides of one grammar take turns at its lexer, so threads pay only with this many lexers."""
 
 
 class Guide:
@@ -43,6 +43,11 @@ class Guide:
     @cached_property
     def matcher(self) -> LLMatcher:
         return self.compiled.result().deep_copy()
+
+    @property
+    def lexer(self) -> int:
+        """Is equal for guides that share one."""
+        return id(self.compiled if self._recompile else self)
 
     @property
     def ready(self) -> bool:
@@ -133,8 +138,8 @@ class Grammars:
         return masks
 
     def _fill(self, lines: list[tuple[Guide, int]], masks: Masks) -> None:
-        if len({guide.compiled for guide, _ in lines}) >= MANY:
-            lines.sort(key=lambda line: id(line[0].compiled))  # a thread takes a run of them
+        if len({guide.lexer for guide, _ in lines}) >= MANY:
+            lines.sort(key=lambda line: line[0].lexer)  # a thread takes a run of them
             fill_next_token_bitmask_par(self._executor, [(g.matcher, at) for g, at in lines], masks)
             return
         # llguidance's wrapper finds each line's address through NumPy, which adds a quarter.

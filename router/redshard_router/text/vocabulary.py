@@ -12,6 +12,7 @@ from redshard_router.text.tokenizer import Tokenizer
 _SLICES = [r"[\x20\x0A\x0D\x09]+"] + [
     rf'[^"\\\x00-\x1F\x7F]{{1,{most}}}' for most in (*range(1, 9), 10, 12, 16, 30, "")
 ]
+_SLICES += ["[a-z ]{1,16}", "[A-Za-z ]{1,16}"]  # likewise for a pattern such as [a-z ]{1,200}
 
 
 def grammar_vocabulary(
