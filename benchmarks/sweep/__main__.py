@@ -8,6 +8,7 @@ Servers start in groups, and are timed one at a time. A load is REQUESTSxPROMPT+
 
 import argparse
 import asyncio
+import gc
 import json
 import tempfile
 import time
@@ -99,6 +100,7 @@ def main() -> None:
     args = parser.parse_args()
     if unknown := set(args.cases) - CASES.keys():
         parser.error(f"no such case: {min(unknown)}")
+    gc.freeze()  # a full collection over torch's objects would stall the clients
     print(HEADING)
     uvloop.run(time_running(args) if args.url else sweep(args))
 
