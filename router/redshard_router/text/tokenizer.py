@@ -9,6 +9,7 @@ import tokenizers
 from tokenizers import decoders, pre_tokenizers
 
 from redshard_router.settings import StartupError
+from redshard_router.text.encoder import Encoder
 from redshard_router.text.files import read_config, read_text
 from redshard_router.text.gguf_header import read_header
 from redshard_router.text.gguf_text import build_tokenizer, tokenizer_config
@@ -23,6 +24,7 @@ class Tokenizer:
     def __init__(self, folder: Path) -> None:
         """`folder` may be a GGUF file."""
         self._backend, self.config = _from_gguf(folder) if folder.is_file() else _load(folder)
+        self._encoder = Encoder(self._backend)
         vocabulary = self._backend.get_vocab()
         self.size: int = max(vocabulary.values()) + 1
         self.longest_token = max(map(len, vocabulary))
@@ -41,10 +43,7 @@ class Tokenizer:
         return table
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        # Unlike `encode`, this call releases the GIL and computes no offsets.
-        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        ids: list[int] = encoding.ids
-        return ids
+        return self._encoder.encode(text, add_special_tokens)
 
     def encode_with_spans(self, text: str) -> list[tuple[int, tuple[int, int]]]:
         """Each id, with the range of characters that it comes from."""
