@@ -1,5 +1,7 @@
 """Which weights get a packed copy at start."""
 
+import weakref
+
 import pytest
 import torch
 
@@ -55,6 +57,21 @@ def test_only_copies_that_are_faster_are_kept(machine, tmp_path):
     assert packed_outputs(machine, tmp_path) == [1024, 192]
     assert packed_outputs(machine, tmp_path, auto_tune=False) == [1024, 192]
     assert machine.timings == 0
+
+
+def test_copies_that_are_given_up_take_nothing_from_the_cache(machine, tmp_path, monkeypatch):
+    made, pack = weakref.WeakValueDictionary(), packing.pack
+
+    def watched(weight):
+        if copy := pack(weight):
+            made[id(weight)] = copy.words
+        return copy
+
+    monkeypatch.setattr(packing, "pack", watched)
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: len(made))
+    tuner = machine.start(tmp_path, False, auto_tune=False)
+    settings = Settings(model="test", auto_tune=False)
+    assert packing.pack_weights(machine.ops, tuner, settings, PLENTY) == 0
 
 
 @pytest.mark.parametrize(

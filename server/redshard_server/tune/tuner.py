@@ -94,6 +94,7 @@ class Tuner:
         """Follows `tune`, so that the copies must beat the best that the dense weights can do."""
         self._products = _by_key(self.attention.dtype, packed)
         self._search({*self._products}, settings, _COPIES_SECONDS)
+        self._products = {}  # or the copies that lost would keep their memory
 
     def knows(self, shape: Shape) -> bool:
         """Whether its products have been timed on this kind of GPU."""

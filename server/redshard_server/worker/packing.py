@@ -3,6 +3,7 @@
 The dense ones stay, since unpacking them for each large step would cost more than half of it.
 """
 
+import gc
 import logging
 from dataclasses import replace
 
@@ -32,7 +33,7 @@ def pack_weights(ops: TritonOps, tuner: Tuner, settings: Settings, spare: int) -
         return 0
 
     before = _reserved()
-    groups = [packed for each in dense if (packed := _with_copies(each)).copies]
+    groups = [each for each in map(_with_copies, dense) if each.copies]
     tuner.tune_copies(groups, settings)
     tuning = ops.products.tuning = tuner.tuning
     groups = [
@@ -67,5 +68,6 @@ def _compile(ops: TritonOps, groups: list[Matrices]) -> None:
 
 
 def _reserved() -> int:
+    gc.collect()  # a failed trial's traceback holds its contest, and so copies that were given up
     torch.cuda.empty_cache()
     return torch.cuda.memory_reserved()
