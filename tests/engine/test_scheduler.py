@@ -1,8 +1,10 @@
 import random
 import threading
 from collections import Counter, defaultdict
+from functools import partial
 
 import pytest
+from llguidance import LLMatcher, LLParserLimits
 from msgspec.structs import replace
 
 from redshard_router.engine import grammars, sharing, states
@@ -305,6 +307,23 @@ def test_a_slow_guide_gets_its_own_lexer_and_keeps_its_place(monkeypatch):
     harness, slow = Harness(), Request(0, [1], 9, grammar=PAIRS, stop_tokens=frozenset([0]))
     harness.run(slow)
     assert harness.output[0] == expected_output(slow) and len(compiled) == 2
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_request_that_exhausts_a_shared_lexer_fails_alone(monkeypatch, overlap):
+    limits = LLParserLimits(max_lexer_states=40)
+    monkeypatch.setattr(grammars, "LLMatcher", partial(LLMatcher, limits=limits))
+    grammar = "start: /1[1-6]+0/ | /2[1-6]{90}/"
+    easy, hard = (Request(n, [n], 70, grammar=grammar, output=[1 + n]) for n in range(2))
+    alone, together = Harness(overlap, pages=99), Harness(overlap, pages=99)
+    alone.run(easy)
+    together.add(easy)
+    together.add(hard)
+    while not together.reasons:
+        together.step()
+    together.run(replace(easy, id=2))
+    assert together.reasons == {0: "length", 1: "error", 2: "length"}
+    assert together.output[0] == together.output[2] == alone.output[0]
 
 
 def test_a_mask_that_fails_is_an_error_and_not_an_end():

@@ -30,10 +30,13 @@ class Guide:
     """
 
     def __init__(
-        self, compiled: Future[LLMatcher], recompile: Callable[[], LLMatcher], output: list[int]
+        self,
+        compiled: Future[LLMatcher],
+        recompile: Callable[[], LLMatcher] | None,
+        output: list[int],
     ) -> None:
-        self.compiled, self._output = compiled, output
-        self._recompile: Callable[[], LLMatcher] | None = recompile
+        """`recompile` is None if its lexer is its own."""
+        self.compiled, self._recompile, self._output = compiled, recompile, output
         self.aside: ThreadPoolExecutor | None = None
         self.mask: Future[tuple[bytes, float]] | None = None
         self.cost = 0.0
@@ -48,6 +51,11 @@ class Guide:
     def lexer(self) -> int:
         """Is equal for guides that share one."""
         return id(self.compiled if self._recompile else self)
+
+    @property
+    def spoiled(self) -> bool:
+        """A lexer that reaches a limit fails all who share it, whoever was the cause."""
+        return bool(self._recompile) and self.matcher.get_error().startswith("lexer error")
 
     @property
     def ready(self) -> bool:
@@ -90,7 +98,8 @@ class Guide:
     def _timed_mask(self) -> tuple[bytes, float]:
         start = time.thread_time()
         bits, seconds = self.matcher.compute_bitmask(), time.thread_time() - start
-        if self._recompile and seconds > QUICK_SECONDS:  # it would hold up all who share its lexer
+        # It would hold up all who share its lexer. A failed mask must stay with its fault.
+        if self._recompile and seconds > QUICK_SECONDS and not self.matcher.is_error():
             self.matcher, self._recompile = self._recompile(), None
             self.matcher.consume_tokens(self._output)
         return bits, seconds
@@ -111,6 +120,12 @@ class Grammars:
         if output:
             compiled = self._compiler.submit(_advanced, compiled, output)
         return Guide(compiled, partial(self._compile, grammar), list(output))
+
+    def start_alone(self, grammar: str, output: Sequence[int]) -> Guide:
+        """Follows a `spoiled` guide. Later requests get a new lexer too."""
+        self._compiled.pop(grammar, None)
+        compiled = self._compiler.submit(self._compile, grammar)
+        return Guide(self._compiler.submit(_advanced, compiled, output), None, list(output))
 
     def masks(self, drafts: dict[Guide, list[int]], blank: Masks) -> Masks:
         """They are made in `blank`, unless the model lacks some of the tokenizer's ids."""

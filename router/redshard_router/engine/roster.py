@@ -5,8 +5,10 @@ import time
 from bisect import insort
 from operator import attrgetter
 
+from msgspec.structs import replace
+
 from redshard_router.engine.adapters import AdapterSlots
-from redshard_router.engine.grammars import Guide
+from redshard_router.engine.grammars import Grammars
 from redshard_router.engine.plan import NO_TOKEN
 from redshard_router.engine.sequence import Sequence
 from redshard_router.engine.tables import Hit, Tables
@@ -17,8 +19,10 @@ _PRECEDENCE = attrgetter("precedence")
 
 
 class Roster:
-    def __init__(self, rows: int, tables: Tables, adapters: AdapterSlots) -> None:
-        self.tables, self.adapters = tables, adapters
+    def __init__(
+        self, rows: int, tables: Tables, adapters: AdapterSlots, grammars: Grammars
+    ) -> None:
+        self.tables, self.adapters, self.grammars = tables, adapters, grammars
         self.waiting: list[Sequence] = []  # both by priority, and then oldest first
         self.running: list[Sequence] = []
         self.free_rows = list(reversed(range(rows)))
@@ -26,7 +30,9 @@ class Roster:
         self._arrivals = itertools.count()
         self._open: dict[int, Sequence] = {}
 
-    def add(self, request: Request, guide: Guide | None) -> None:
+    def add(self, request: Request) -> None:
+        grammar = request.grammar
+        guide = None if grammar is None else self.grammars.start(grammar, request.output)
         sequence = self._open[request.id] = Sequence(request, next(self._arrivals), guide)
         insort(self.waiting, sequence, key=_PRECEDENCE)
 
@@ -70,6 +76,8 @@ class Roster:
             self.tables.forget(sequence)
             return self._finish(sequence, "error", NOT_FINITE)
         if guide and (fault := guide.consume(token)):
+            if guide.spoiled:
+                return self._resume_alone(sequence)
             return self._refuse_grammar(sequence, fault)
         if len(sequence.tokens) % self.tables.size == 0:
             self.tables.publish(sequence, len(sequence.tokens))
@@ -95,6 +103,17 @@ class Roster:
         self.tables.release(sequence)
         self.adapters.release(sequence.request)
         sequence.row = -1
+
+    def _resume_alone(self, old: Sequence) -> None:
+        """From its confirmed tokens. It is a new sequence, since a step in flight may hold it."""
+        self._release(old)
+        old.finished, output = True, old.tokens[len(old.request.prompt) :].tolist()
+        request = replace(old.request, output=output, prompt_logprobs=None)
+        assert request.grammar is not None
+        guide = self.grammars.start_alone(request.grammar, output)
+        sequence = self._open[request.id] = Sequence(request, old.precedence[1], guide)
+        sequence.started = True
+        insort(self.waiting, sequence, key=_PRECEDENCE)
 
     def _refuse_grammar(self, sequence: Sequence, fault: str) -> None:
         cause = fault.partition("\n")[0]  # the rest repeats the grammar and the output

@@ -27,15 +27,13 @@ class Scheduler:
         self.pool = self.tables.pool
         self.adapters = AdapterSlots(capacity.adapters)
         self.speculation = capacity.drafting and Speculation(capacity.drafting, self.tables)
-        self.roster = Roster(capacity.rows, self.tables, self.adapters)
+        self.roster = Roster(capacity.rows, self.tables, self.adapters, grammars)
         self.waiting, self.running = self.roster.waiting, self.roster.running
         self._prompts: list[Sequence] = []  # those that had a chunk in the last step
         self._in_flight: deque[Step] = deque()
 
     def add(self, request: Request) -> None:
-        grammar = request.grammar
-        guide = None if grammar is None else self.grammars.start(grammar, request.output)
-        self.roster.add(request, guide)
+        self.roster.add(request)
 
     def abort(self, request_id: int) -> None:
         self.roster.abort(request_id)
