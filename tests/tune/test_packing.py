@@ -95,3 +95,5 @@ def test_the_copies_leave_the_cache_what_it_must_hold(machine):
     assert spare_room(worker, settings, context + 5) == 5
     asked = Settings(model="test", kv_cache_tokens=99 * 512)
     assert spare_room(worker, asked, 100 * context) == context
+    worker.states = torch.empty(1, 1)
+    assert spare_room(worker, asked, 100 * context) == context - 4 * (2 * worker.max_rows + 1)

@@ -45,7 +45,8 @@ def spare_room(worker: ShardWorker, settings: Settings, room: int) -> int:
     needed = _pages(worker, worker.model.config.max_length)
     if settings.kv_cache_tokens:
         needed = _asked_pages(worker, settings.kv_cache_tokens)
-    return min(int(room * _PACKED_SHARE), room - needed * worker.page_bytes)
+    _, for_pages = _states(worker, room)
+    return min(int(room * _PACKED_SHARE), for_pages - needed * worker.page_bytes)
 
 
 def cpu_room(worker: ShardWorker, sharers: int = 1) -> int:
@@ -60,10 +61,7 @@ def cpu_room(worker: ShardWorker, sharers: int = 1) -> int:
 
 def fit_pool(worker: ShardWorker, settings: Settings, room: int) -> tuple[int, int, int]:
     """The number of pages and of recurrent states, and the longest sequence that then fits."""
-    states, state_bytes = 2 * worker.max_rows, worker.states[0].nbytes
-    if state_bytes:
-        states = min(states, max(1, int(room * _STATE_SHARE) // state_bytes))
-        room -= (states + 1) * state_bytes
+    states, room = _states(worker, room)
     pages, length = max(0, room // worker.page_bytes), worker.model.config.max_length
     if settings.kv_cache_tokens:
         asked = _asked_pages(worker, settings.kv_cache_tokens)
@@ -82,6 +80,14 @@ def fit_pool(worker: ShardWorker, settings: Settings, room: int) -> tuple[int, i
     if tokens < length:
         log.warning("The context is cut from %d tokens to the KV cache's %d", length, tokens)
     return pages, states * bool(worker.model.config.delta), tokens
+
+
+def _states(worker: ShardWorker, room: int) -> tuple[int, int]:
+    """How many recurrent states there are to be, and the room that they leave."""
+    states, state_bytes = 2 * worker.max_rows, worker.states[0].nbytes
+    if state_bytes:
+        states = min(states, max(1, int(room * _STATE_SHARE) // state_bytes))
+    return states, room - (states + 1) * state_bytes
 
 
 def _asked_pages(worker: ShardWorker, tokens: int) -> int:
