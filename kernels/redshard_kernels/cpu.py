@@ -17,7 +17,7 @@ _USUAL_TOKENS = 16
 class OneDnnProducts(TorchProducts):
     """Quantised weights stay as they are."""
 
-    def pack(self, linear: Linear) -> Linear:
+    def arrange(self, linear: Linear) -> Linear:
         if isinstance(linear.weight, Quantised):
             return linear
         weight = torch.ops.mkldnn._reorder_linear_weight(linear.weight, _USUAL_TOKENS)

@@ -44,7 +44,7 @@ class TorchProducts:
     piece_weights = 1 << 20
     """A quantised matrix is expanded about this many weights at a time."""
 
-    def pack(self, linear: Linear) -> Linear:
+    def arrange(self, linear: Linear) -> Linear:
         """A filled weight, in the layout that the other methods take."""
         return linear
 

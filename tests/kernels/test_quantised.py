@@ -66,7 +66,7 @@ def test_a_matrix_written_in_pieces_multiplies_its_inputs_in_order(code):
     expected = x[:, order] @ ((codes - zeros[:, group]) * scales[:, group]).T + bias
     ops, total = cpu_ops(torch.float32), torch.ones(3, 600)
     ops.products.piece_weights = 1
-    linear = ops.products.pack(Linear(matrix, bias))
+    linear = ops.products.arrange(Linear(matrix, bias))
     ops.project_add(x, linear, total)
     torch.testing.assert_close(ops.project(x, None, linear), expected, atol=0.01, rtol=0)
     torch.testing.assert_close(total, expected + 1, atol=0.01, rtol=0)

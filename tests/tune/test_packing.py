@@ -29,6 +29,7 @@ def machine(folder, monkeypatch):
     machine = Machine(folder, monkeypatch, torch.bfloat16)
     machine.disconnect()
     monkeypatch.setattr(packing, "load", lambda kernels: None)
+    monkeypatch.setattr(packing, "FEWEST_ROWS", 0)
     return machine
 
 
@@ -86,6 +87,11 @@ def test_copies_that_are_given_up_take_nothing_from_the_cache(machine, tmp_path,
 )
 def test_the_default_needs_timings_and_spare_memory(machine, tmp_path, case, outputs):
     assert packed_outputs(machine, tmp_path, **case) == outputs
+
+
+def test_a_matrix_of_few_rows_is_left_dense(machine, tmp_path, monkeypatch):
+    monkeypatch.setattr(packing, "FEWEST_ROWS", 1024)
+    assert packed_outputs(machine, tmp_path, measured=True) == [1024]
 
 
 def test_the_copies_leave_the_cache_what_it_must_hold(machine):

@@ -53,9 +53,8 @@ def skinny_product(
     weight rows in such pairs.
     """
     token = tl.arange(0, BLOCK_M)[:, None]
-    if REPEATS or (
-        CODE != "dense" and CODE != "packed"
-    ):  # on Hopper it delays a dense tile's loads, by up to a tenth
+    # On Hopper the sum delays a dense tile's loads, by up to a tenth.
+    if REPEATS or (CODE != "dense" and CODE != "packed"):
         token += tl.program_id(1) * BLOCK_M
     n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     paired: tl.constexpr = THEN != "store" and THEN != "add"

@@ -69,7 +69,7 @@ class Model(Protocol):
     def fill(self) -> None:
         """Reads the weights. Another thread may run steps meanwhile, and discard their results."""
 
-    def pack(self) -> None:
+    def arrange(self) -> None:
         """Follows `fill`, with no step running."""
 
     def forward(self, batch: ForwardBatch, x: Tensor) -> None:

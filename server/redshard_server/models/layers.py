@@ -78,9 +78,9 @@ class Part:
     def step_bytes(self) -> int:
         return sum(linear.nbytes for linear in self.linears.values())
 
-    def pack(self, ops: TorchOps) -> None:
+    def arrange(self, ops: TorchOps) -> None:
         for name, linear in self.linears.items():
-            setattr(self, name, ops.products.pack(linear))
+            setattr(self, name, ops.products.arrange(linear))
 
 
 class Branch(Part):

@@ -70,11 +70,11 @@ class Llama:
     def fill(self) -> None:
         self.scope.fill()
 
-    def pack(self) -> None:
+    def arrange(self) -> None:
         if self.place.last:
-            self.head = self.ops.products.pack(self.head)
+            self.head = self.ops.products.arrange(self.head)
         for part in self.parts:
-            part.pack(self.ops)
+            part.arrange(self.ops)
 
     def forward(self, batch: ForwardBatch, x: Tensor) -> None:
         if self.place.first:

@@ -168,7 +168,7 @@ class Weights:
         ):
             for size in pool.map(call, (each for s in self._stacks for each in s.pieces())):
                 progress.update(size)
-        self.stored, self._stacks = Stored({}), []  # unmaps the files, and lets packing free memory
+        self.stored, self._stacks = Stored({}), []  # unmaps the files, and lets go of the targets
 
     def _source(self, name: str, rows: Span, *rest: Span) -> Source:
         module, _, kind = name.rpartition(".")

@@ -109,7 +109,7 @@ class Tuner:
     ) -> bool:
         start, thorough = time.monotonic(), settings.retune
         automatic = settings.auto_tune and not self.table_is_measured
-        if not (thorough or (automatic and keys - self.store.results.keys())):
+        if not ((thorough and keys) or (automatic and keys - self.store.results.keys())):
             return False
 
         patience, limit = (math.inf, math.inf) if thorough else (seconds + _GRACE_SECONDS, seconds)

@@ -82,4 +82,4 @@ class GpuSite(Site):
             ours = attention.triton(tuner.tuning)
             worker.attention = attention.choose(wanted, tuner.backend, ours)
             filled.result()
-        worker.model.pack()
+        worker.model.arrange()

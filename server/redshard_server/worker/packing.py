@@ -19,6 +19,9 @@ from redshard_server.tune.tuner import Tuner
 
 log = logging.getLogger(__name__)
 
+FEWEST_ROWS = 1024
+"""Fewer gain nothing. Nor may ranks, which each decide alone, round an experts' router apart."""
+
 
 @torch.inference_mode()
 def pack_weights(ops: TritonOps, tuner: Tuner, settings: Settings, spare: int) -> int:
@@ -26,7 +29,8 @@ def pack_weights(ops: TritonOps, tuner: Tuner, settings: Settings, spare: int) -
     if settings.pack_weights == "off" or tuner.attention.dtype != torch.bfloat16:
         return 0
     forced = settings.pack_weights == "on"
-    dense = [each for each in tuner.matrices if each.shape.layout == "dense"]
+    large = (each for each in tuner.matrices if each.shape.outputs >= FEWEST_ROWS)
+    dense = [each for each in large if each.shape.layout == "dense"]
     wanted = sum(packed_bytes(*each.shape[1:]) * len(each.calls) for each in dense)
     if wanted > spare and not forced:
         log.info("Weights: not packed, which would take %.1f GiB from the cache", wanted / 2**30)

@@ -66,7 +66,7 @@ class CpuSite(Site):
     def load(self, worker: ShardWorker) -> tuple[int, int]:
         for each in (worker, *worker.helpers):
             each.model.fill()
-            each.model.pack()
+            each.model.arrange()
         log.info("Attention: torch, as this is the CPU")
         if worker.adapters:  # they learn from a pass which products there are
             worker.rehearse([1], [])

@@ -50,7 +50,7 @@ class TransformersModel:
         """Transformers has read the weights: it changes torch's defaults meanwhile, so no other
         thread could have run a step."""
 
-    def pack(self) -> None:
+    def arrange(self) -> None:
         """The model's own code multiplies its weights, so they keep their layout."""
 
     def forward(self, batch: ForwardBatch, x: Tensor) -> None:
