@@ -11,9 +11,9 @@ from redshard_kernels.tuning import Product, Sweep, Tuning
 _packed = partial(Product, packed=True)
 
 
-def _hopper_tiles(depth: int, stages: int) -> tuple[Product, ...]:
+def _hopper_tiles(depth: int, stages: int, *large: Product) -> tuple[Product, ...]:
     """For several tokens and quantised weights. Two programs must fit on a processor at once, so
-    that one unpacks while the other multiplies."""
+    that one unpacks while the other multiplies. `large` are tried first past 256 tokens."""
     tall = Product(tokens=128, least=0, rows=64, depth=depth, warps=4, stages=stages)
     short = Product(tokens=64, least=0, rows=64, depth=128, warps=4, stages=4)
     return (
@@ -32,7 +32,8 @@ def _hopper_tiles(depth: int, stages: int) -> tuple[Product, ...]:
         tall._replace(repeats=2, least_inputs=8000, splits=2),
         tall._replace(repeats=2, least=6000),
         short._replace(repeats=4),
-        Product(tokens=128, least=12000, rows=128, depth=64, warps=8, stages=4, repeats=4),
+        *large,
+        Product(tokens=256, least=6000, rows=64, depth=64, warps=4, stages=3, repeats=2),
         tall._replace(repeats=4),
     )
 
@@ -79,7 +80,7 @@ HOPPER = Tuning(
         Product(tokens=1, least=6000, rows=8, depth=2048, warps=2, stages=1, even=True),
         Product(tokens=1, least=0, rows=4, depth=2048, warps=2, stages=1, even=True),
         Product(tokens=1, least=0, rows=4, depth=1024, warps=1, stages=1),
-        *_hopper_tiles(depth=128, stages=3),
+        *_hopper_tiles(128, 3, Product(128, 12000, 128, 64, 8, 4, repeats=4, least_group=128)),
     ),
     eight_bits=(
         Product(tokens=1, least=12000, rows=4, depth=1024, warps=2, stages=1),
@@ -97,6 +98,7 @@ HOPPER = Tuning(
         Product(tokens=1, least=16000, rows=16, depth=1024, warps=4, stages=1),
         Product(tokens=1, least=0, rows=8, depth=1024, warps=1, stages=1),
         Product(tokens=16, least=0, rows=64, depth=256, warps=4, stages=3),
+        Product(tokens=32, least=0, rows=64, depth=128, warps=4, stages=3),
         Product(tokens=64, least=0, rows=128, depth=64, warps=4, stages=3),
         Product(tokens=128, least=0, rows=128, depth=64, warps=8, stages=3),
     ),

@@ -64,16 +64,19 @@ class Product(NamedTuple):
     """Serves only weights that have no zeros."""
     packed: bool = False
     """Reads the matrix's packed copy."""
+    least_group: int = 0
+    """Serves only weights that share a scale in groups of this size or more."""
 
     def serves(self, tokens: int, shape: Shape) -> bool:
         parts = shape.layout.split("-")  # the fields of a `Scheme`
+        least_group = max(self.least_group, _SLICED_GROUP * (self.slices > 1))
         return (
             tokens <= self.tokens * self.repeats
             and shape.outputs >= self.least
             and shape.inputs >= self.least_inputs
             and not (self.even and shape.inputs % self.depth)
             and not (self.symmetric and len(parts) > 3)
-            and not (self.slices > 1 and parts[1:] and 0 < int(parts[1]) < _SLICED_GROUP)
+            and not (parts[1:] and 0 < int(parts[1]) < least_group)
         )
 
 

@@ -11,8 +11,8 @@ from redshard_kernels.delta.types import DeltaWeights, Recurrence
 from redshard_kernels.gpu import delta_chunks, delta_tokens
 from redshard_kernels.gpu.launcher import Launcher
 
-_ONE_TOKEN = (32, 4)
-_CHUNKS = (32, 4, 2)
+_ONE_TOKEN = (16, 2)
+_CHUNKS = (32, 4, 3)
 """A program's columns of the memory, its warps, and its stages."""
 
 
