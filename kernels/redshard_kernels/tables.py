@@ -6,7 +6,7 @@ Hopper's are measured. The others are chosen to fit 64 KiB of LDS with few or no
 from dataclasses import replace
 from functools import partial
 
-from redshard_kernels.tuning import Product, Sweep, Tuning
+from redshard_kernels.tuning import Chunks, Product, Sweep, Tuning
 
 _packed = partial(Product, packed=True)
 
@@ -42,7 +42,7 @@ HOPPER = Tuning(
     free_tokens=256,
     narrow=Sweep(lanes=16, keys=64, warps=2, stages=2, waves=2),
     narrow_small=Sweep(lanes=16, keys=64, warps=4, stages=3, waves=2),
-    delta_tokens=32,
+    delta=Chunks(tokens=32, columns=32, stages=3),
     narrow_int8=Sweep(lanes=16, keys=64, warps=4, stages=3, waves=3),
     wide=Sweep(lanes=128, keys=64, warps=8, stages=3, waves=1),
     products=(

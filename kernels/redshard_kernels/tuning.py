@@ -80,6 +80,18 @@ class Product(NamedTuple):
         )
 
 
+class Chunks(NamedTuple):
+    """The Gated DeltaNet's kernel for prompts, for 16-bit values."""
+
+    tokens: int
+    columns: int
+    """Of a head's memory, for each program."""
+    stages: int
+
+
+_SMALL_CHUNKS = Chunks(tokens=16, columns=16, stages=1)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Tuning:
     free_tokens: int
@@ -102,8 +114,7 @@ class Tuning:
     experts: tuple[Product, ...]
     quantised_experts: tuple[Product, ...]
     """Here `tokens` is an expert's, and the last serves any number."""
-    delta_tokens: int = 16
-    """How many tokens of a prompt the Gated DeltaNet takes at a time."""
+    delta: Chunks = _SMALL_CHUNKS
     measured: Mapping[tuple[Shape, int], Product | None] = field(default_factory=dict)
     """By shape and rung, what was fastest on this device. It overrides the table."""
     measured_sweeps: tuple[Sweep, Sweep] | None = None

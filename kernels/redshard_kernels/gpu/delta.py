@@ -10,21 +10,20 @@ from triton import cdiv, next_power_of_2
 from redshard_kernels.delta.types import DeltaWeights, Recurrence
 from redshard_kernels.gpu import delta_chunks, delta_tokens
 from redshard_kernels.gpu.launcher import Launcher
+from redshard_kernels.tuning import Chunks
 
-_ONE_TOKEN = (16, 2)
-_CHUNKS = (32, 4, 3)
-"""A program's columns of the memory, its warps, and its stages."""
+_COLUMNS = 16
+"""Of a head's memory, for each program that advances it by one token."""
 
 
 def delta_net(
     launch: Launcher,
-    chunk: int,
+    chunks: Chunks,
     projected: Tensor,
     controls: Tensor,
     weights: DeltaWeights,
     step: Recurrence,
 ) -> Tensor:
-    """`chunk` is for 16-bit values."""
     shape, count, entries = weights.shape, len(projected), len(step.entries) - 1
     mixed, out = (projected.new_empty(count, width) for width in (shape.channels, shape.values))
     where = (*step, step.slots.stride(0), step.states.stride(0))
@@ -38,13 +37,13 @@ def delta_net(
         )  # fmt: skip
 
     inputs = mixed, controls, weights.log_rates, weights.step_biases
-    depth, (columns, warps) = max(16, next_power_of_2(shape.key_size)), _ONE_TOKEN
+    depth = max(16, next_power_of_2(shape.key_size))
     launch(
-        delta_tokens.advance_one, (cdiv(shape.value_size, columns), shape.value_heads, entries),
-        *inputs, out, *where, *shape[:4], shape.history, depth, columns, num_warps=warps,
+        delta_tokens.advance_one, (cdiv(shape.value_size, _COLUMNS), shape.value_heads, entries),
+        *inputs, out, *where, *shape[:4], shape.history, depth, _COLUMNS, num_warps=2,
     )  # fmt: skip
     if count > 1:
-        chunk, (columns, warps, stages) = max(16, chunk * 2 // out.itemsize), _CHUNKS
+        chunk, columns, stages = chunks if out.itemsize == 2 else (16, 16, 1)
         solved = (
             out.new_empty(count, shape.channels - shape.values),
             out.new_empty(count, shape.value_heads, 2, chunk),
@@ -58,7 +57,7 @@ def delta_net(
         launch(
             delta_chunks.advance_chunks, (cdiv(shape.value_size, columns), shape.value_heads, 2),
             mixed, *solved, out, *where, entries, *shape[:4], shape.history, depth, columns, chunk,
-            num_warps=warps, num_stages=stages,
+            num_stages=stages,
         )  # fmt: skip
 
     launch(

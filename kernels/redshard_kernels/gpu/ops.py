@@ -111,8 +111,8 @@ class TritonOps(TorchOps):
     def delta_net(
         self, projected: Tensor, controls: Tensor, weights: DeltaWeights, step: Recurrence
     ) -> Tensor:
-        chunk = self.products.tuning.delta_tokens
-        return delta.delta_net(self.launch, chunk, projected, controls, weights, step)
+        chunks = self.products.tuning.delta
+        return delta.delta_net(self.launch, chunks, projected, controls, weights, step)
 
     def sample(
         self, logits: Tensor, rows: Rows, picks: Picks, out: Tensor, part: Part | None = None
