@@ -14,6 +14,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from types import SimpleNamespace
+from typing import get_args
 
 import torch
 from msgspec.structs import replace
@@ -23,7 +24,7 @@ from redshard_router.engine.loop import StepLoop
 from redshard_router.engine.plan import Capacity, Masks, PendingStep, StepPlan, StepResult, Worker
 from redshard_router.engine.scheduler import Scheduler
 from redshard_router.messages import Request, Start, Update
-from redshard_router.settings import Settings
+from redshard_router.settings import PackingName, Settings
 from redshard_router.wire import frame
 from redshard_server.worker.startup import start_worker
 
@@ -95,8 +96,9 @@ def main() -> None:
     parser.add_argument("folder")
     parser.add_argument("cases", nargs="+")
     parser.add_argument("--profile", action="store_true", help="list the kernels of a step")
+    parser.add_argument("--pack-weights", choices=get_args(PackingName), default="auto")
     args = parser.parse_args()
-    settings = Settings(model=args.folder, speculate=0)
+    settings = Settings(model=args.folder, speculate=0, pack_weights=args.pack_weights)
     worker, capacity, _ = start_worker(Start(settings, args.folder, 2**30))
     for case in args.cases:
         step = steady_state(watch := Stopwatch(worker), capacity, case)
