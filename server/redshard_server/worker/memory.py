@@ -23,7 +23,7 @@ _CPU_BYTES = 4 << 30
 _STATE_SHARE = 0.4
 """The most of the cache's memory that goes to recurrent states."""
 _PACKED_SHARE = 0.2
-"""Likewise for packed weights. With more, a server whose cache is full would lose over 5%."""
+"""Likewise for packed weights. By the bytes read, it costs a server whose cache is full 5%."""
 
 
 def gpu_room(worker: ShardWorker, settings: Settings, free_at_start: int, reserve: int) -> int:
