@@ -37,7 +37,7 @@ def count_cut(backend, monkeypatch):
         text = "".join(rng.choices(PARTS, k=length))
         for framed in (False, True):
             assert ours.encode(text, framed) == backend.encode(text, add_special_tokens=framed).ids
-        cut += bool(ours._by_word and ours._in_pieces(text))
+        cut += bool(ours._frame and ours._in_pieces(text))
     return cut
 
 

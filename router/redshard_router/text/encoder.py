@@ -18,19 +18,23 @@ def _splits_before_spaces(backend: tokenizers.Tokenizer) -> bool:
     return apart == [part for part, _ in splitter.pre_tokenize_str("".join(_WORDS))]
 
 
+def _frame(backend: tokenizers.Tokenizer) -> tuple[list[int], list[int]] | None:
+    """The special tokens before a text, and after it."""
+    framed = backend.encode("".join(_WORDS))
+    own = [at for at, sequence in enumerate(framed.sequence_ids) if sequence is not None]
+    return (framed.ids[: own[0]], framed.ids[own[-1] + 1 :]) if own else None
+
+
 class Encoder:
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
         self._backend = backend
         added = (token.content for token in backend.get_added_tokens_decoder().values())
         self._reach = max(32, max(map(len, added), default=0) + 1)
         """How far from a seam something may begin that spans it."""
-        self._by_word = _splits_before_spaces(backend)
-        framed = backend.encode("".join(_WORDS))
-        own = [at for at, sequence in enumerate(framed.sequence_ids) if sequence is not None]
-        self._frame = (framed.ids[: own[0]], framed.ids[own[-1] + 1 :]) if own else None
+        self._frame = _frame(backend) if _splits_before_spaces(backend) else None
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        if self._by_word and self._frame and (ids := self._in_pieces(text)):
+        if self._frame and (ids := self._in_pieces(text)):
             before, after = self._frame
             return before + ids + after if add_special_tokens else ids
         return self._each([text], add_special_tokens)[0]
