@@ -29,7 +29,7 @@ def test_a_loss_is_reported_though_nobody_is_receiving(fault, report):
 
 
 def test_a_busy_end_is_not_lost_and_holds_up_no_sender():
-    reports, large = [], StepMasks(bytes(8 << 20))
+    reports, large = [], StepMasks(1, bytes(8 << 20))
     ours, theirs = (Channel(end, reports.append, 3) for end in socket.socketpair())
     ours.send(frame(large))
     time.sleep(4)
