@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
@@ -48,7 +48,6 @@ class Tuner:
         self.attention, self.open_rig = attention, open_rig
         self._layers: list[Matrices] = []
         self._head: list[Matrices] = []
-        self._products: dict[Key, tuple[Matrices, int]] = {}
         self._follows = False
 
     @property
@@ -83,18 +82,15 @@ class Tuner:
         # Every rank runs these two steps, whatever it has cached: they hold collectives.
         self._layers = record(ops, lambda: worker.rehearse([1], []), worker.step_tokens)
         self._head = record(ops, lambda: worker.rehearse([], [1]), worker.max_rows)
-        self._products = _by_key(self.attention.dtype, self.matrices)
         self._follows = worker.model.place.rank > 0
         attention = (attention_key(self.attention, kind) for kind in (*SWEEPS, "backend"))
-        keys = {*self._products, *attention, self._free_key}
-        return self._search(keys, settings, SEARCH_SECONDS, partial(self._tune_gemms, worker))
+        others, tune_gemms = {*attention, self._free_key}, partial(self._tune_gemms, worker)
+        return self._search(self.matrices, others, settings, SEARCH_SECONDS, tune_gemms)
 
     @torch.inference_mode()
     def tune_copies(self, packed: list[Matrices], settings: Settings) -> None:
         """Follows `tune`, so that the copies must beat the best that the dense weights can do."""
-        self._products = _by_key(self.attention.dtype, packed)
-        self._search({*self._products}, settings, _COPIES_SECONDS)
-        self._products = {}  # or the copies that lost would keep their memory
+        self._search(packed, set(), settings, _COPIES_SECONDS)
 
     def knows(self, shape: Shape) -> bool:
         """Whether its products have been timed on this kind of GPU."""
@@ -102,12 +98,15 @@ class Tuner:
 
     def _search(
         self,
-        keys: set[Key],
+        groups: list[Matrices],
+        others: set[Key],
         settings: Settings,
         seconds: int,
         tune_gemms: Callable[[Watch], None] | None = None,
     ) -> bool:
-        start, thorough = time.monotonic(), settings.retune
+        """Times the products of `groups`, and the choices that `others` names."""
+        products = _by_key(self.attention.dtype, groups)
+        keys, start, thorough = {*products, *others}, time.monotonic(), settings.retune
         automatic = settings.auto_tune and not self.table_is_measured
         if not ((thorough and keys) or (automatic and keys - self.store.results.keys())):
             return False
@@ -128,7 +127,8 @@ class Tuner:
                     if tune_gemms and thorough and torch.version.hip:
                         tune_gemms(watch)
                     breadth = _THOROUGH_BREADTH if thorough else 1
-                    self._measure(rig, Search(rig.compiler, watch, breadth, start + limit), due)
+                    search = Search(rig.compiler, watch, breadth, start + limit)
+                    self._measure(rig, search, products.values(), due)
             except Exception as error:  # such as a lack of memory
                 if thorough:
                     raise
@@ -145,11 +145,13 @@ class Tuner:
     def _settle(self) -> None:
         torch.get_device_module(self.attention.device).synchronize()
 
-    def _measure(self, rig: Rig, search: Search, due: set[Key]) -> None:
+    def _measure(
+        self, rig: Rig, search: Search, products: Iterable[tuple[Matrices, int]], due: set[Key]
+    ) -> None:
         tuning, workload = self.tuning, Workload(rig, self.attention)
         step_bytes = sum(matrices.nbytes for matrices in self.matrices)
         contests: list[Contest] = [SweepContest(workload, tuning, kind) for kind in SWEEPS]
-        for matrices, rung in self._products.values():
+        for matrices, rung in products:
             contests.append(ProductContest(rig, tuning, matrices, rung, step_bytes))
         standings = search.run(contest for contest in contests if contest.key in due)
         self._settle()  # after a fault, every trial has failed for no reason of its own
